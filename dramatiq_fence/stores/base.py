@@ -1,0 +1,160 @@
+"""What the fence asks of a store: versioned rows and leases. A store knows no job rule."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any, Final, Literal, NamedTuple
+
+#: Values of `Write.expected` that are not versions.
+ABSENT: Final = ""
+ANY: Final = "*"
+
+#: Versions and lease ids are random hex strings of exactly these lengths.
+VERSION_LENGTH: Final = 12
+LEASE_ID_LENGTH: Final = 16
+
+#: How long an expired lease stays known as expired, in milliseconds. After that it may be missing.
+EXPIRED_LEASE_MEMORY: Final = 3_600_000
+
+
+class Row(NamedTuple):
+    version: str
+    data: bytes
+    lease: str
+
+
+class Write(NamedTuple):
+    #: Up to 40 ASCII letters, digits, dots and dashes.
+    key: str
+    #: The version that the row must have, or ABSENT, or ANY. An expired row is absent.
+    expected: str
+    version: str
+    data: bytes
+    #: The lease that the row is held under, or "".
+    lease: str = ""
+    #: Milliseconds until the row expires. None: never. 0: at once.
+    keep: int | None = None
+    #: Whether the row may have steps, which have to expire with it.
+    has_steps: bool = False
+
+
+#: True if a write was applied. Otherwise the row that stands there, or None.
+Swapped = Literal[True] | Row | None
+
+
+class LeaseRow(NamedTuple):
+    id: str
+    #: Milliseconds until it expires on the store's clock. Zero or less: it has expired.
+    left: int
+    owner: str
+
+
+class Finding(NamedTuple):
+    """Something in a deployment that weakens a promise."""
+
+    problem: str
+    fix: str
+
+
+class Session(ABC):
+    """One namespace of a store, used by one thread at a time.
+
+    It connects on first use and again after a fault. Every call ends within about the session's timeout
+    (more for many megabytes), and raises nothing but StoreError, whose text holds no password.
+    """
+
+    @abstractmethod
+    def get(self, key: str) -> Row | None: ...
+
+    @abstractmethod
+    def swap(self, writes: Sequence[Write]) -> list[Swapped]:
+        """Compare and set, each write on its own, in as few round trips as can be. The keys are distinct.
+
+        A row that already has the write's version counts as applied: the first reply was lost. A row that
+        a user's transaction has locked is not waited for: it is returned, though its version matches.
+        """
+
+    @abstractmethod
+    def put_step(self, key: str, version: str, name: str, data: bytes) -> bool:
+        """Set a value beside the row, if the row has this version, which stays. `name` is printable ASCII."""
+
+    @abstractmethod
+    def steps(self, key: str) -> dict[str, bytes]: ...
+
+    @abstractmethod
+    def open_lease(self, lease: str, ttl: int, owner: str) -> None:
+        """Start a lease with an id that was never used. `owner` is printable ASCII."""
+
+    @abstractmethod
+    def renew_lease(self, lease: str, ttl: int) -> bool:
+        """Extend a live lease. False if it has expired or is missing: it is never revived."""
+
+    @abstractmethod
+    def release_lease(self, lease: str) -> None: ...
+
+    @abstractmethod
+    def lease_left(self, lease: str) -> int | None:
+        """As `LeaseRow.left`. None if the lease is missing."""
+
+    @abstractmethod
+    def leases(self) -> list[LeaseRow]: ...
+
+    @abstractmethod
+    def holders(self) -> dict[str, int | None]:
+        """The leases that hold rows, each with its `lease_left`. The cost does not grow with history.
+
+        Beyond 16 holders a store may return a random part: a fleet that large has as many rescuers.
+        """
+
+    @abstractmethod
+    def held(self, lease: str) -> list[str]:
+        """The keys of the rows held under a lease."""
+
+    @abstractmethod
+    def scan(self) -> Iterator[tuple[str, Row]]:
+        """Every row, read a page at a time."""
+
+    def prune(self) -> bool:
+        """Delete a small batch of expired rows and old leases. True if more may be waiting."""
+        return False
+
+    def check(self) -> list[Finding]:
+        """Reach the server, and report the settings of it that can lose records."""
+        return []
+
+    @abstractmethod
+    def close(self) -> None:
+        """Give the connection up. Never raises."""
+
+
+class Store(ABC):
+    """Where records and leases live. Making one opens no connection and starts no thread."""
+
+    #: Names the server or file, without a password.
+    location: str
+
+    @abstractmethod
+    def session(self, namespace: str, timeout: float, *, urgent: bool = False) -> Session:
+        """`namespace` is URL-quoted ASCII, `timeout` in seconds. An urgent session shares no connection."""
+
+    @abstractmethod
+    def recipe(self) -> Any:
+        """JSON data from which `from_recipe` makes this store in another process. It may hold a password.
+
+        Raises SettingError if no other process can reach the store.
+        """
+
+    @classmethod
+    def from_recipe(cls, recipe: Any) -> Store:
+        return cls(**recipe)
+
+    def migrate(self) -> None:  # noqa: B027 - most stores have no schema
+        """Create or upgrade the schema. A session does so too, on first use."""
+
+    def migration_sql(self) -> str:
+        """What `migrate` does, as a script that is safe to run again. Empty if there is no schema."""
+        return ""
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.location}>"
