@@ -1,0 +1,83 @@
+"""Servers for the tests. Each starts when a test first asks for it."""
+
+import os
+
+import pytest
+
+from tests.support.servers import MissingProgram, PgBouncer, PostgresServer, RedisServer
+
+
+def _skip_if_a_program_is_missing():
+    try:
+        return (yield)
+    except MissingProgram as error:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip(str(error))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_setup():
+    return (yield from _skip_if_a_program_is_missing())
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    return (yield from _skip_if_a_program_is_missing())
+
+
+@pytest.fixture(scope="session")
+def redis_server():
+    with RedisServer() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def valkey_server():
+    with RedisServer("valkey") as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def postgres_server():
+    """conda-forge's build, or else the distribution's."""
+    with PostgresServer() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def system_postgres_server():
+    with PostgresServer("system") as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def pgbouncer(postgres_server):
+    with PgBouncer(postgres_server) as server:
+        yield server
+
+
+@pytest.fixture
+def redis_url():
+    """A Redis server that no other test sees."""
+    with RedisServer() as server:
+        yield server.url
+
+
+@pytest.fixture
+def postgres_url(postgres_server):
+    """An empty database."""
+    url = postgres_server.new_database()
+    yield url
+    postgres_server.drop_database(url)
+
+
+@pytest.fixture
+def sqlite_url(tmp_path):
+    return f"sqlite:///{tmp_path / 'fence.db'}"
+
+
+@pytest.fixture(params=["redis", "postgres", "sqlite"])
+def store_url(request):
+    """An empty store of each kind that processes can share."""
+    return request.getfixturevalue(f"{request.param}_url")
