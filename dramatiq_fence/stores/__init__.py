@@ -1,1 +1,64 @@
-"""Stores."""
+"""The stores, and choosing one by URL. Those that need a driver are imported only when asked for."""
+
+from __future__ import annotations
+
+import os
+from importlib import import_module
+from typing import Any
+from urllib.parse import unquote
+
+from ..errors import SettingError
+from .base import Store
+from .memory import MemoryStore
+from .sqlite import SQLiteStore
+from .urls import split_url
+
+CHOICES = (
+    "redis://host:6379/0, rediss://..., unix:///path/redis.sock, postgresql://user@host/database, "
+    "sqlite:///relative.db, sqlite:////absolute.db or memory://"
+)
+#: The module of each such store, which is also the name of its extra.
+OPTIONAL = {"RedisStore": "redis", "PostgresStore": "postgres"}
+
+
+def store_class(name: str) -> Any:
+    if name not in OPTIONAL:
+        return {"MemoryStore": MemoryStore, "SQLiteStore": SQLiteStore}[name]
+    extra = OPTIONAL[name]
+    try:
+        return getattr(import_module(f".{extra}", __name__), name)
+    except ImportError as error:
+        raise ImportError(
+            f"store: {name} needs the {extra} extra: pip install 'dramatiq-fence[{extra}]' ({error})"
+        ) from error
+
+
+def open_store(store: object) -> Store:
+    """The store that the `store` argument names."""
+    if isinstance(store, Store):
+        return store
+    if isinstance(store, os.PathLike):
+        return SQLiteStore(store)
+    made: Store
+    if not isinstance(store, str):
+        # A client or a pool is known by its package, so that telling them apart imports neither.
+        packages = {base.__module__.partition(".")[0] for base in type(store).__mro__}
+        if not packages & {"redis", "psycopg_pool"}:
+            raise SettingError(f"store: expected a store or a URL, not {type(store).__name__}. Use {CHOICES}.")
+        made = store_class("RedisStore" if "redis" in packages else "PostgresStore")(store)
+        return made
+    scheme, rest = split_url(store)
+    if scheme == "memory":
+        return MemoryStore()
+    if scheme == "sqlite":
+        if not rest.startswith("/"):
+            raise SettingError("store: write sqlite:///relative.db or sqlite:////absolute.db.")
+        return SQLiteStore(unquote(rest[1:]))
+    if scheme in ("redis", "rediss", "valkey", "valkeys", "unix"):
+        made = store_class("RedisStore")(store)
+    elif scheme.partition("+")[0] in ("postgres", "postgresql"):
+        made = store_class("PostgresStore")(store)
+    else:
+        problem = f"{scheme}:// is not a known kind of URL" if scheme else "the text is not a URL"
+        raise SettingError(f"store: {problem}. Use {CHOICES}.")
+    return made

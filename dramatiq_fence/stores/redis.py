@@ -1,0 +1,229 @@
+"""A store in Redis or Valkey. docs/redis.md has the layout of the keys."""
+
+from __future__ import annotations
+
+import hashlib
+import secrets
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from importlib.resources import files
+from typing import Any, NamedTuple
+from zlib import crc32
+
+from redis import Redis, RedisCluster
+from redis.exceptions import NoPermissionError, NoScriptError, ResponseError
+
+from ..errors import StoreError
+from .base import (
+    EXPIRED_LEASE_MEMORY,
+    LEASE_ID_LENGTH,
+    VERSION_LENGTH,
+    Finding,
+    LeaseRow,
+    Row,
+    Session,
+    Store,
+    Swapped,
+    Write,
+)
+from .redis_servers import Command, Server, Wire
+
+#: A row shares its hash tag with its shard's index, so that one script can write both on a Cluster.
+SHARDS = 64
+WRITES_PER_SCRIPT = 256
+
+
+class _Script(NamedTuple):
+    source: bytes
+    sha: str
+
+    @classmethod
+    def load(cls, name: str) -> _Script:
+        source = (files(__package__) / "lua" / f"{name}.lua").read_bytes()
+        return cls(source, hashlib.sha1(source, usedforsecurity=False).hexdigest())
+
+
+SWAP, PUT_STEP, LEASE, HOLDERS = map(_Script.load, ("swap", "put_step", "lease", "holders"))
+
+
+class RedisStore(Store):
+    """Keeps records on the server that a URL or a client names.
+
+    Only a client's settings are used. The store opens connections of its own, which have timeouts.
+    """
+
+    def __init__(self, url_or_client: str | Redis | RedisCluster) -> None:
+        self._use(Server.of(url_or_client))
+
+    def _use(self, server: Server) -> None:
+        self._server = server
+        self.location = server.location
+
+    def session(self, namespace: str, timeout: float, *, urgent: bool = False) -> Session:
+        return _RedisSession(self._server, namespace, timeout)
+
+    def recipe(self) -> Any:
+        return self._server.recipe()
+
+    @classmethod
+    def from_recipe(cls, recipe: Any) -> Store:
+        store = cls.__new__(cls)
+        store._use(Server(**recipe))
+        return store
+
+
+def _row(value: object) -> Row | None:
+    if not value or not isinstance(value, bytes):
+        return None
+    # Latin-1 takes any bytes there and back, so that a foreign value can be swapped out.
+    version = value[:VERSION_LENGTH].decode("latin-1")
+    start = VERSION_LENGTH + 1
+    if value[VERSION_LENGTH:start] != b"+":
+        return Row(version, value[start:], "")
+    end = start + LEASE_ID_LENGTH
+    return Row(version, value[end:], value[start:end].decode("latin-1"))
+
+
+def _left(reply: object) -> int | None:
+    return reply if isinstance(reply, int) else None
+
+
+class _RedisSession(Session):
+    def __init__(self, server: Server, namespace: str, timeout: float) -> None:
+        self._server = server
+        self._timeout = timeout
+        self._wire: Wire | None = None
+        self._prefix = f"fence:1:{{{namespace}:"
+        self._shards = [f"{self._prefix}{shard:02x}}}:" for shard in range(SHARDS)]
+        self._lease_keys = [f"{self._prefix}leases}}:_{name}" for name in ("expiries", "owners")]
+
+    def _shard(self, key: str) -> str:
+        return self._shards[crc32(key.encode()) % SHARDS]
+
+    def _connected(self) -> Wire:
+        if self._wire is None:
+            self._wire = self._server.connect(self._timeout)
+        return self._wire
+
+    def _fault(self, error: Exception) -> StoreError:
+        # After a failover the server may be another one, so no fault leaves the connection in use.
+        self.close()
+        return StoreError(f"{type(error).__name__}: {error}")
+
+    def _send(self, *commands: Command) -> list[Any]:
+        try:
+            return self._connected().send(commands)
+        except Exception as error:
+            raise self._fault(error) from error
+
+    def _eval(self, script: _Script, *calls: tuple[list[str], list[Any]]) -> list[Any]:
+        try:
+            return self._send(*[("EVALSHA", script.sha, len(keys), *keys, *args) for keys, args in calls])
+        except StoreError as error:
+            if not isinstance(error.__cause__, NoScriptError):
+                raise
+        return self._send(*[("EVAL", script.source, len(keys), *keys, *args) for keys, args in calls])
+
+    def _lease(self, *args: object) -> Any:
+        return self._eval(LEASE, (self._lease_keys, [*args]))[0]
+
+    def get(self, key: str) -> Row | None:
+        # Unlike GET, MGET answers nil for a key of another type.
+        return _row(self._send(("MGET", self._shard(key) + key))[0][0])
+
+    def swap(self, writes: Sequence[Write]) -> list[Swapped]:
+        calls: defaultdict[object, tuple[list[str], list[Any]]] = defaultdict(lambda: ([], []))
+        places = []
+        clustered = self._server.clustered
+        for number, (key, expected, version, data, lease, keep, has_steps) in enumerate(writes):
+            shard = self._shard(key)
+            call = (shard if clustered else "", number // WRITES_PER_SCRIPT)
+            keys, args = calls[call]
+            places.append(call)
+            keys += (shard + key, shard + "_held", f"{shard}_steps:{key}")
+            value = (f"{version}+{lease}" if lease else f"{version}-").encode() + data
+            args += (expected.encode("latin-1"), value, "" if keep is None else keep, int(has_steps))
+        replies = dict(zip(calls, map(iter, self._eval(SWAP, *calls.values())), strict=True))
+        return [(reply := next(replies[call])) == 1 or _row(reply) for call in places]
+
+    def put_step(self, key: str, version: str, name: str, data: bytes) -> bool:
+        shard = self._shard(key)
+        return bool(self._eval(PUT_STEP, ([shard + key, f"{shard}_steps:{key}"], [version, name, data]))[0])
+
+    def steps(self, key: str) -> dict[str, bytes]:
+        pairs = self._walk("HSCAN", f"{self._shard(key)}_steps:{key}")
+        return {name.decode(): data for name, data in pairs}
+
+    def _walk(self, command: str, key: str, *options: str) -> Iterator[tuple[bytes, Any]]:
+        cursor = None
+        while cursor != 0:
+            [(reply, page)] = self._send((command, key, cursor or 0, "COUNT", 500, *options))
+            cursor = int(reply)
+            yield from zip(page[::2], page[1::2], strict=True)
+
+    def open_lease(self, lease: str, ttl: int, owner: str) -> None:
+        self._lease("open", lease, ttl, owner, EXPIRED_LEASE_MEMORY)
+
+    def renew_lease(self, lease: str, ttl: int) -> bool:
+        return bool(self._lease("renew", lease, ttl))
+
+    def release_lease(self, lease: str) -> None:
+        self._lease("release", lease)
+
+    def lease_left(self, lease: str) -> int | None:
+        return _left(self._lease("left", lease)[0])
+
+    def leases(self) -> list[LeaseRow]:
+        found, cursor = {}, None
+        while cursor != b"0":
+            cursor, page = self._lease("list", cursor or 0)
+            found |= {lease: LeaseRow(lease.decode(), left, owner.decode()) for lease, left, owner in page}
+        return list(found.values())
+
+    def holders(self) -> dict[str, int | None]:
+        indexes = [shard + "_held" for shard in self._shards]
+        start = secrets.token_hex(LEASE_ID_LENGTH // 2)
+        if not self._server.clustered:
+            [found] = self._eval(HOLDERS, ([*indexes, self._lease_keys[0]], [start, 1]))
+        else:
+            pages = self._eval(HOLDERS, *[([index], [start, 0]) for index in indexes])
+            leases = list({lease for page in pages for lease, _ in page})
+            found = zip(leases, self._lease("left", *leases) if leases else [], strict=True)
+        return {lease.decode(): _left(left) for lease, left in found}
+
+    def held(self, lease: str) -> list[str]:
+        span = (f"[{lease}", f"({lease}~")
+        pages = self._send(*[("ZRANGEBYLEX", shard + "_held", *span) for shard in self._shards])
+        return [member[LEASE_ID_LENGTH:].decode() for page in pages for member in page]
+
+    def scan(self) -> Iterator[tuple[str, Row]]:
+        try:
+            for names in self._connected().scan(f"{self._prefix}??}}:[^_]*"):
+                values = self._connected().send([("MGET", name) for name in names])
+                for name, (value,) in zip(names, values, strict=True):
+                    if row := _row(value):
+                        yield name.partition(b"}:")[2].decode(errors="replace"), row
+        except Exception as error:
+            raise self._fault(error) from error
+
+    def check(self) -> list[Finding]:
+        self.lease_left("0" * LEASE_ID_LENGTH)
+        try:
+            nodes = self._connected().memory_info()
+        except (NoPermissionError, ResponseError):
+            return []  # INFO is often closed to an ACL user or on a hosted server.
+        except Exception as error:
+            raise self._fault(error) from error
+        policies = {node.get("maxmemory_policy") for node in nodes if int(node.get("maxmemory", 0))}
+        return [
+            Finding(
+                f"Redis has maxmemory-policy {policy}: when full it drops records, and finished jobs can rerun.",
+                "Set maxmemory-policy to noeviction, or give the fence a server of its own.",
+            )
+            for policy in policies - {"noeviction", None}
+        ]
+
+    def close(self) -> None:
+        wire, self._wire = self._wire, None
+        if wire:
+            wire.close()
