@@ -99,7 +99,7 @@ class Wire:
         patience = self._timeout + sum(map(len, params)) / _SLOWEST_RATE
         pgconn.enter_pipeline_mode()
         self._send(self._settings, self._lock_timeout)
-        self._send(statement, params)
+        self._send(statement, list(params))  # psycopg 3.2's C module takes no other sequence
         pgconn.pipeline_sync()
         while pgconn.flush():
             self._wait(patience, writing=True)
@@ -110,7 +110,7 @@ class Wire:
                 raise _error(result)
         return results[-1]
 
-    def _send(self, statement: Statement, params: Sequence[bytes]) -> None:
+    def _send(self, statement: Statement, params: list[bytes]) -> None:
         text, name, formats = statement
         if not name or self._prepared is None:
             self._pgconn.send_query_params(text, params, None, formats, pq.Format.BINARY)
