@@ -1,9 +1,11 @@
 """Servers for the tests. Each starts when a test first asks for it."""
 
 import os
+from contextlib import ExitStack
 
 import pytest
 
+from tests.support.fleet import TTL, Fleet
 from tests.support.servers import MissingProgram, PgBouncer, PostgresServer, RedisServer
 
 
@@ -81,3 +83,23 @@ def sqlite_url(tmp_path):
 def store_url(request):
     """An empty store of each kind that processes can share."""
     return request.getfixturevalue(f"{request.param}_url")
+
+
+@pytest.fixture
+def make_fleet(tmp_path):
+    """Makes a Fleet with a short TTL, on a Redis of its own. A failing test shows the workers' logs."""
+    with ExitStack() as stack:
+
+        def make(broker_url=None, *, fence=(), **config):
+            fence = None if fence is None else {"lease_ttl": TTL, **dict(fence)}
+            broker_url = broker_url or stack.enter_context(RedisServer()).url
+            fleet = stack.enter_context(Fleet(tmp_path, broker_url, fence=fence, **config))
+            stack.callback(lambda: print(*(worker.log for worker in fleet.workers), sep="\n"))
+            return fleet
+
+        yield make
+
+
+@pytest.fixture
+def fleet(make_fleet):
+    return make_fleet()

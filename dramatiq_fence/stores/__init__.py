@@ -33,20 +33,25 @@ def store_class(name: str) -> Any:
         ) from error
 
 
+def _optional(name: str, source: object) -> Store:
+    store: Store = store_class(name)(source)
+    return store
+
+
 def open_store(store: object) -> Store:
     """The store that the `store` argument names."""
     if isinstance(store, Store):
         return store
     if isinstance(store, os.PathLike):
         return SQLiteStore(store)
-    made: Store
     if not isinstance(store, str):
         # A client or a pool is known by its package, so that telling them apart imports neither.
         packages = {base.__module__.partition(".")[0] for base in type(store).__mro__}
         if not packages & {"redis", "psycopg_pool"}:
-            raise SettingError(f"store: expected a store or a URL, not {type(store).__name__}. Use {CHOICES}.")
-        made = store_class("RedisStore" if "redis" in packages else "PostgresStore")(store)
-        return made
+            raise SettingError(
+                f"store: expected a store or a URL, not {type(store).__name__}. Use {CHOICES}."
+            )
+        return _optional("RedisStore" if "redis" in packages else "PostgresStore", store)
     scheme, rest = split_url(store)
     if scheme == "memory":
         return MemoryStore()
@@ -55,10 +60,8 @@ def open_store(store: object) -> Store:
             raise SettingError("store: write sqlite:///relative.db or sqlite:////absolute.db.")
         return SQLiteStore(unquote(rest[1:]))
     if scheme in ("redis", "rediss", "valkey", "valkeys", "unix"):
-        made = store_class("RedisStore")(store)
-    elif scheme.partition("+")[0] in ("postgres", "postgresql"):
-        made = store_class("PostgresStore")(store)
-    else:
-        problem = f"{scheme}:// is not a known kind of URL" if scheme else "the text is not a URL"
-        raise SettingError(f"store: {problem}. Use {CHOICES}.")
-    return made
+        return _optional("RedisStore", store)
+    if scheme.partition("+")[0] in ("postgres", "postgresql"):
+        return _optional("PostgresStore", store)
+    problem = f"{scheme}:// is not a known kind of URL" if scheme else "the text is not a URL"
+    raise SettingError(f"store: {problem}. Use {CHOICES}.")

@@ -33,7 +33,7 @@ class Write(NamedTuple):
     data: bytes
     #: The lease that the row is held under, or "".
     lease: str = ""
-    #: Milliseconds until the row expires. None: never. 0: at once.
+    #: Milliseconds until the row expires. None: never, as for every held row. 0: at once.
     keep: int | None = None
     #: Whether the row may have steps, which have to expire with it.
     has_steps: bool = False
@@ -72,12 +72,12 @@ class Session(ABC):
         """Compare and set, each write on its own, in as few round trips as can be. The keys are distinct.
 
         A row that already has the write's version counts as applied: the first reply was lost. A row that
-        a user's transaction has locked is not waited for: it is returned, though its version matches.
+        is locked is not waited for: the write is not applied, though its version may match.
         """
 
     @abstractmethod
     def put_step(self, key: str, version: str, name: str, data: bytes) -> bool:
-        """Set a value beside the row, if the row has this version, which stays. `name` is printable ASCII."""
+        """Set a value beside the row, if that has this version and is not locked. `name` is ASCII."""
 
     @abstractmethod
     def steps(self, key: str) -> dict[str, bytes]: ...

@@ -174,7 +174,8 @@ class _RedisSession(Session):
         return _left(self._lease("left", lease)[0])
 
     def leases(self) -> list[LeaseRow]:
-        found, cursor = {}, None
+        found: dict[bytes, LeaseRow] = {}
+        cursor = None
         while cursor != b"0":
             cursor, page = self._lease("list", cursor or 0)
             found |= {lease: LeaseRow(lease.decode(), left, owner.decode()) for lease, left, owner in page}
@@ -217,7 +218,7 @@ class _RedisSession(Session):
         policies = {node.get("maxmemory_policy") for node in nodes if int(node.get("maxmemory", 0))}
         return [
             Finding(
-                f"Redis has maxmemory-policy {policy}: when full it drops records, and finished jobs can rerun.",
+                f"Redis has maxmemory-policy {policy}: when full, it forgets which jobs have finished.",
                 "Set maxmemory-policy to noeviction, or give the fence a server of its own.",
             )
             for policy in policies - {"noeviction", None}

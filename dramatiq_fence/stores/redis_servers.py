@@ -41,7 +41,9 @@ class Wire(Protocol):
 def _settings(kwargs: dict[str, Any], connection_class: type | None) -> dict[str, Any]:
     tls = bool(kwargs.get("ssl")) or issubclass(connection_class or Connection, SSLConnection)
     wanted = [name for name in kwargs if name in SETTINGS or (tls and name.startswith("ssl_"))]
-    return {name: kwargs[name] for name in wanted if kwargs[name] is not None} | ({"ssl": True} if tls else {})
+    return {name: kwargs[name] for name in wanted if kwargs[name] is not None} | (
+        {"ssl": True} if tls else {}
+    )
 
 
 def _pool_settings(pool: Any) -> dict[str, Any]:
@@ -158,7 +160,7 @@ class _Single:
 
     def __init__(self, settings: dict[str, Any]) -> None:
         tls = settings.pop("ssl", False)
-        kind = UnixDomainSocketConnection if "path" in settings else SSLConnection if tls else Connection
+        kind: Any = UnixDomainSocketConnection if "path" in settings else SSLConnection if tls else Connection
         self._connection: Any = kind(**settings)
 
     def send(self, commands: Sequence[Command]) -> list[Any]:
@@ -213,7 +215,9 @@ class _Cluster:
                 yield names
 
     def memory_info(self) -> list[dict[str, Any]]:
-        return [self._client.get_redis_connection(node).info("memory") for node in self._client.get_primaries()]
+        return [
+            self._client.get_redis_connection(node).info("memory") for node in self._client.get_primaries()
+        ]
 
     def close(self) -> None:
         with suppress(Exception):

@@ -17,8 +17,11 @@ from typing import Any
 from ..errors import IncompatibleStore, SettingError, StoreError
 from .base import EXPIRED_LEASE_MEMORY, LeaseRow, Row, Session, Store, Swapped, Write
 
+# Read once per statement, and only after the statement has its lock.
+NOW = "CAST(round((julianday('now') - 2440587.5) * 86400000) AS INTEGER)"
+
 SCHEMA_VERSION = 1
-SCHEMA = """\
+SCHEMA = f"""\
 BEGIN IMMEDIATE;
 CREATE TABLE IF NOT EXISTS fence_records (
     id INTEGER PRIMARY KEY,
@@ -38,6 +41,9 @@ CREATE TABLE IF NOT EXISTS fence_steps (
     data BLOB NOT NULL,
     PRIMARY KEY (record, name)
 );
+CREATE TRIGGER IF NOT EXISTS fence_steps_expire BEFORE UPDATE ON fence_records
+WHEN old.expires <= {NOW}
+BEGIN DELETE FROM fence_steps WHERE record = old.id; END;
 CREATE TABLE IF NOT EXISTS fence_leases (
     namespace TEXT NOT NULL,
     id TEXT NOT NULL,
@@ -50,8 +56,6 @@ INSERT OR IGNORE INTO fence_schema VALUES (1);
 COMMIT;
 """
 
-# Read once per statement, and only after the statement has its lock.
-NOW = "CAST(round((julianday('now') - 2440587.5) * 86400000) AS INTEGER)"
 LIVE = f"(r.expires IS NULL OR r.expires > {NOW})"
 ROW = "r.version, r.data, coalesce(r.lease, '')"
 PAGE = 500
@@ -151,7 +155,9 @@ class _SQLiteSession(Session):
         return self._run(sql, self._namespace, *parameters)[1]
 
     def get(self, key: str) -> Row | None:
-        rows = self._rows(f"SELECT {ROW} FROM fence_records r WHERE namespace = ? AND key = ? AND {LIVE}", key)
+        rows = self._rows(
+            f"SELECT {ROW} FROM fence_records r WHERE namespace = ? AND key = ? AND {LIVE}", key
+        )
         return Row(*rows[0]) if rows else None
 
     def swap(self, writes: Sequence[Write]) -> list[Swapped]:
@@ -193,7 +199,9 @@ class _SQLiteSession(Session):
         self._changes(f"INSERT OR IGNORE INTO fence_leases VALUES (?, ?, {NOW} + ?, ?)", lease, ttl, owner)
 
     def renew_lease(self, lease: str, ttl: int) -> bool:
-        sql = f"UPDATE fence_leases SET expires = {NOW} + ?3 WHERE namespace = ?1 AND id = ?2 AND expires > {NOW}"
+        sql = f"""
+            UPDATE fence_leases SET expires = {NOW} + ?3 WHERE namespace = ?1 AND id = ?2 AND expires > {NOW}
+        """
         return self._changes(sql, lease, ttl) > 0
 
     def release_lease(self, lease: str) -> None:

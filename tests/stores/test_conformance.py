@@ -240,13 +240,6 @@ class StoreContract:
         assert not session.put_step("job", written.version, "step", b"")
         assert session.swap([write(expected=written.version)]) == [None]
 
-    def test_an_expired_row_is_held_by_nobody(self, session):
-        lease = new_lease()
-        put(session, keep=BRIEF, lease=lease)
-        wait_until(lambda: session.get("job") is None)
-        assert session.held(lease) == []
-        assert session.holders() == {}
-
     @pytest.mark.parametrize("expected", [ABSENT, ANY])
     def test_an_expired_row_can_be_written_again(self, session, expected):
         put(session, keep=BRIEF)

@@ -1,0 +1,191 @@
+"""What an actor can know and do about its own run."""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+import json
+import threading
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, contextmanager
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, cast, overload
+
+from . import outcome
+from .batcher import GaveUp
+from .delivery import CURRENT, Delivery, Phase
+from .identity import fingerprint
+from .transaction import Completion, open_transaction
+
+if TYPE_CHECKING:
+    from psycopg import AsyncConnection, Connection
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+#: Stored for a step that has begun. Its value, as `outcome.pack` makes it, takes its place.
+BEGUN = b"."
+MAX_NAME_LENGTH = 200
+
+
+def current_attempt() -> Attempt | None:
+    """The run that this code is part of. None outside an actor, and in one that is not fenced."""
+    delivery = CURRENT.get()
+    if delivery is None or delivery.phase is not Phase.RUNNING:
+        return None
+    attempt: Attempt = vars(delivery).get("attempt") or vars(delivery).setdefault(
+        "attempt", Attempt(delivery)
+    )
+    return attempt
+
+
+class Attempt:
+    """One run of a job. It may be handed to other threads and tasks, until the actor returns."""
+
+    def __init__(self, delivery: Delivery) -> None:
+        self._delivery = delivery
+        self._claim = delivery.held
+        self._entry = delivery.held.entry
+        self._guard = delivery.held.guard
+        self._lock = threading.Lock()
+        self._names: set[str] = set()
+        self._recorded: dict[str, bytes] | None = None
+
+    @property
+    def token(self) -> int:
+        """Rises with every run of the job. 0 in a run that started without the store."""
+        return self._entry.token
+
+    @property
+    def stalls(self) -> int:
+        """How many runs of the job were lost or interrupted before this one."""
+        return self._entry.stalls
+
+    @property
+    def is_last(self) -> bool:
+        """Whether no run would follow if this one were lost. Such a run is never interrupted."""
+        return self._entry.last
+
+    @property
+    def key(self) -> str:
+        """32 hex digits, the same for every run and retry of the job: an idempotency key for a provider."""
+        job = self._delivery.job
+        if self._entry.shared:
+            return fingerprint("key", self._entry.shared, job.digest)
+        return fingerprint("key", job.key, job.actor, "" if job.derived else self._entry.created)
+
+    def check(self) -> None:
+        """Raise LeaseLost if the run should stop."""
+        guard = self._guard
+        if not guard.spared and (not self._delivery.runtime.watchdog.await_cover(self._claim) or guard.hit):
+            raise guard.interrupt()
+
+    def step(self, name: str, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """Call `fn` and record its value. A later run of the job gets that value, and does not call `fn`."""
+        if inspect.iscoroutinefunction(fn):
+            raise TypeError(f"The step {name!r} is async: use `await attempt.astep(...)`.")
+        with self._step(name):
+            data = self._begin(name)
+            if data is None:
+                data = self._record(name, fn(*args, **kwargs))
+        return cast(T, _value(name, data))
+
+    async def astep(
+        self, name: str, fn: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        """As `step`, for an async function."""
+        with self._step(name):
+            data = await asyncio.to_thread(self._begin, name)
+            if data is None:
+                value: Any = fn(*args, **kwargs)
+                data = await asyncio.to_thread(
+                    self._record, name, await value if inspect.isawaitable(value) else value
+                )
+        return cast(T, _value(name, data))
+
+    @overload
+    def transaction(self, connection: Connection[Any]) -> AbstractContextManager[Completion]: ...
+    @overload
+    def transaction(self, connection: AsyncConnection[Any]) -> AbstractAsyncContextManager[Completion]: ...
+    def transaction(self, connection: Any) -> Any:
+        """Commit what the block writes and the job's completion together, or neither."""
+        self._require_running()
+        return open_transaction(self._delivery, connection)
+
+    def _require_running(self) -> None:
+        if self._delivery.phase is not Phase.RUNNING:
+            raise RuntimeError("This attempt is over: its actor has returned.")
+
+    @contextmanager
+    def _step(self, name: str) -> Iterator[None]:
+        if not (isinstance(name, str) and 0 < len(name) <= MAX_NAME_LENGTH):
+            raise ValueError(f"A step's name is a string of 1 to {MAX_NAME_LENGTH} characters.")
+        self._require_running()
+        with self._guard.shield():
+            with self._lock:
+                if name in self._names:
+                    raise ValueError(
+                        f"The step {name!r} was used before in this run. In a loop, add the index."
+                    )
+                self._names.add(name)
+            try:
+                yield
+            except BaseException:
+                self._names.discard(name)  # Nothing was recorded, so the actor may try it again.
+                raise
+
+    def _begin(self, name: str) -> bytes | None:
+        """The recorded value, or None if the function is to be called."""
+        runtime = self._delivery.runtime
+
+        def patience(waited: float) -> bool:
+            return not self._guard.stopping and runtime.by_policy(waited)
+
+        with self._store_errors():
+            if self._recorded is None:
+                self._recorded = self._claim.recorded_steps(patience)
+            if (data := self._recorded.get(json.dumps(name), BEGUN)) != BEGUN:
+                return data
+            self._put(name, BEGUN, patience)
+        self.check()
+        return None
+
+    def _record(self, name: str, value: object) -> bytes:
+        try:
+            data, problem = outcome.pack(value), None
+        except Exception as error:
+            # Recorded all the same, or each retry would pay for the call again.
+            data, problem = outcome.NOT_KEPT, error
+        with self._store_errors():
+            self._put(name, data, self._delivery.runtime.by_policy)
+        if problem:
+            if self._recorded is not None:
+                self._recorded[json.dumps(name)] = data
+            raise _not_kept(name) from problem
+        return data
+
+    def _put(self, name: str, data: bytes, patience: Callable[[float], bool]) -> None:
+        if not self._claim.offline and not self._claim.put_step(json.dumps(name), data, patience):
+            raise self._guard.interrupt()
+
+    @contextmanager
+    def _store_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except GaveUp:
+            if not self._delivery.runtime.runs_without_store:
+                raise self._guard.interrupt() from None
+
+
+def _not_kept(name: str) -> TypeError:
+    return TypeError(
+        f"The step {name!r} ran, but its value cannot be recorded. It has to be something that Dramatiq's "
+        f"encoder takes, of at most {outcome.MAX_SIZE >> 20} MiB."
+    )
+
+
+def _value(name: str, data: bytes) -> Any:
+    # The first run gets the decoded value too, so that every run sees the same.
+    value = outcome.unpack(data)
+    if isinstance(value, outcome.ResultNotKept):
+        raise _not_kept(name)
+    return value

@@ -1,0 +1,123 @@
+"""A delivery's hold on a record."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+
+from . import rules
+from .batcher import Patience
+from .guard import Guard
+from .identity import random_hex
+from .lease import Lease, Term
+from .ledger import Ledger, Seen
+from .record import Entry
+
+Rule = Callable[[Entry], Entry | None]
+
+
+class Claim:
+    """Its own thread, its steps and the watchdog may all write at once: each write is a compare-and-set."""
+
+    def __init__(self, ledger: Ledger, lease: Lease, key: str, delivery: str, seen: Seen, term: Term) -> None:
+        assert seen.entry
+        self.key = key
+        self.id = delivery
+        self.seen = seen
+        #: The record as it last was while it was ours.
+        self.entry = seen.entry
+        #: The term that the store is known to hold the record under.
+        self.term = term
+        self.guard = Guard(spared=self.entry.last or self.entry.run != delivery)
+        #: With on_store_error="run": it goes on without the store, on its own copy of the record.
+        self.offline = False
+        self.closed = False
+        self._ledger = ledger
+        self._lease = lease
+
+    @property
+    def lost(self) -> bool:
+        """Another delivery has taken the record over."""
+        current = self._current(self.seen)
+        return current is None or current.holder != self.id
+
+    @property
+    def covered(self) -> bool:
+        return self._lease.covers(self.term)
+
+    def _current(self, seen: Seen) -> Entry | None:
+        if seen.entry:
+            return seen.entry
+        # A record that has vanished is written again. One that cannot be read may be a later release's.
+        return None if seen.lease not in ("", self.entry.lease) else self.entry
+
+    def next_entry(self, rule: Rule, seen: Seen, term: Term) -> Entry | None:
+        """Every write re-adopts as well."""
+        current = self._current(seen)
+        entry = current and rule(rules.adopt(current, self.id, term.id) or current)
+        if entry and entry.holder == self.id and entry.lease not in ("", term.id):
+            return entry._replace(lease=term.id)
+        return entry
+
+    def note(self, seen: Seen, written_under: Term | None = None) -> None:
+        if seen.entry and (written_under or seen.entry.holder == self.id):
+            self.entry = seen.entry
+        self.seen = seen
+        if written_under and seen.lease == written_under.id and written_under.deadline >= self.term.deadline:
+            self.term = written_under
+
+    def update(self, rule: Rule, patience: Patience) -> bool:
+        if self.offline:
+            entry = rule(self.entry)
+            self.entry = entry or self.entry
+            return entry is not None
+        term = self.term
+
+        def apply(seen: Seen) -> Entry | None:
+            nonlocal term
+            term = self._lease.term
+            return self.next_entry(rule, seen, term)
+
+        applied, seen = self._ledger.update(self.key, self.seen, apply, patience)
+        self.note(seen, term if applied else None)
+        return applied
+
+    def refresh(self, patience: Patience) -> None:
+        self.note(self._ledger.read(self.key, patience))
+
+    def adopt(self, patience: Patience) -> None:
+        def rule(entry: Entry) -> Entry | None:
+            return entry if entry.holder == self.id and not (self.closed or self.offline) else None
+
+        self.update(rule, patience)
+
+    def recorded_steps(self, patience: Patience) -> dict[str, bytes]:
+        prefix = self.entry.steps
+        if not prefix:
+            return {}
+        steps = self._ledger.call(lambda session: session.steps(self.key), patience)
+        return {name[len(prefix) :]: data for name, data in steps.items() if name.startswith(prefix)}
+
+    def put_step(self, name: str, data: bytes, patience: Patience) -> bool:
+        """False if a newer run has been granted."""
+        prefix = self.entry.steps or random_hex(8)
+
+        def open_steps(entry: Entry) -> Entry | None:
+            return entry._replace(steps=entry.steps or prefix) if entry.run == self.id else None
+
+        while True:
+            seen = self.seen
+            if not (seen.entry and seen.entry.steps):
+                if not self.update(open_steps, patience):
+                    return False
+            elif not rules.owns_run(seen.entry, self.id):
+                return False
+            elif self._put(seen.version, seen.entry.steps + name, data, patience):
+                return True
+            else:
+                self.refresh(patience)
+                if self.seen.version == seen.version:
+                    time.sleep(0.005)  # The row is locked.
+
+    def _put(self, version: str, name: str, data: bytes, patience: Patience) -> bool:
+        return self._ledger.call(lambda session: session.put_step(self.key, version, name, data), patience)

@@ -1,0 +1,123 @@
+"""What the fence needs to know about each kind of broker, without importing any of their drivers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+from urllib.parse import quote
+
+from dramatiq import Broker, MessageProxy
+from dramatiq.errors import ConnectionClosed
+
+from ..errors import SettingError
+from ..identity import fingerprint
+from ..stores import CHOICES, open_store
+from ..stores.base import Finding, Store
+from ..stores.memory import MemoryStore
+
+WEEK = 7 * 86_400_000
+#: Errors after which the same write may well succeed, by package and class name.
+PASSING = {
+    ("builtins", "OSError"),
+    ("dramatiq", ConnectionClosed.__mro__[1].__name__),
+    ("redis", "ConnectionError"),
+    ("redis", "TimeoutError"),
+    ("redis", "ReadOnlyError"),
+    ("redis", "OutOfMemoryError"),
+    ("redis", "ExecAbortError"),
+    ("redis", "ClusterError"),
+    ("redis", "RedisClusterException"),
+    ("redis", "TryAgainError"),
+    ("pika", "AMQPError"),
+    ("pika", "AMQPConnectorException"),
+    ("psycopg", "OperationalError"),
+    ("botocore", "ConnectionError"),
+    ("botocore", "HTTPClientError"),
+    ("pylibmc", "Error"),
+}
+#: Refusals of a Redis server that have no class of their own in redis-py.
+PASSING_REPLIES = (
+    "MISCONF",
+    "BUSY",
+    "NOREPLICAS",
+    "MASTERDOWN",
+    "OOM ",
+    "READONLY",
+    "used memory > 'maxmemory'",
+)
+
+
+def lineage(thing: object) -> set[tuple[str, str]]:
+    """The package and name of each class that `thing` is an instance of."""
+    return {(kind.__module__.partition(".")[0], kind.__name__) for kind in type(thing).__mro__}
+
+
+def is_passing(error: BaseException) -> bool:
+    kinds = lineage(error)
+    refused = ("redis", "ResponseError") in kinds and any(word in str(error) for word in PASSING_REPLIES)
+    return refused or not kinds.isdisjoint(PASSING)
+
+
+def is_redis(broker: Broker) -> bool:
+    return ("dramatiq", "RedisBroker") in lineage(broker)
+
+
+def is_rabbitmq(broker: Broker) -> bool:
+    return ("dramatiq", "RabbitmqBroker") in lineage(broker)
+
+
+def default_store(broker: Any) -> Store:
+    if is_redis(broker):
+        return open_store(broker.client)
+    if ("dramatiq", "StubBroker") in lineage(broker):
+        return MemoryStore()
+    raise SettingError(f"Fence needs a store with a {type(broker).__name__}. Pass one of {CHOICES}.")
+
+
+def namespace(broker: Any, given: str | None) -> str:
+    """The namespace as stores get it. Never from the broker's address: one broker has many."""
+    if given is not None:
+        name = given
+    elif is_redis(broker):
+        pool = getattr(broker.client, "connection_pool", None)
+        name = f"{broker.namespace}.{int(pool.connection_kwargs.get('db') or 0) if pool else 0}"
+    elif is_rabbitmq(broker):
+        parameters = broker.parameters[0] if isinstance(broker.parameters, list) else broker.parameters
+        name = f"rabbitmq.{parameters.virtual_host}"
+    else:
+        name = str(getattr(broker, "namespace", None) or "default")
+    quoted = quote(name, safe="", errors="surrogatepass")
+    return quoted if len(quoted) <= 64 else fingerprint(name)
+
+
+def dead_letter_ttl(broker: Any) -> int:
+    if is_rabbitmq(broker):
+        from dramatiq.brokers.rabbitmq import DEAD_MESSAGE_TTL
+
+        return DEAD_MESSAGE_TTL
+    return int(getattr(broker, "dead_message_ttl", WEEK))
+
+
+def in_dead_letters(broker: Any, message: MessageProxy, copy_ids: Iterable[str]) -> bool:
+    """Whether the dead-letter queue is known to hold one of these copies. A nack alone does not show it."""
+    if not is_redis(broker):
+        return False
+    with suppress(Exception):
+        letters = f"{broker.namespace}:{message.queue_name}.XQ"
+        return any(broker.client.zscore(letters, copy_id) is not None for copy_id in copy_ids)
+    return False
+
+
+def can_enqueue_for(broker: Broker, actor_name: str) -> bool:
+    # Other brokers declare a queue on enqueue, and the worker would then consume jobs that it cannot run.
+    return actor_name in broker.actors or is_redis(broker)
+
+
+def findings(broker: Any) -> list[Finding]:
+    if is_rabbitmq(broker) and not broker.confirm_delivery:
+        problem = (
+            "confirm_delivery is off: RabbitMQ can drop a retry, a follow-up or a deferred job unnoticed."
+        )
+        return [Finding(problem, "Pass confirm_delivery=True to RabbitmqBroker.")]
+    return []

@@ -1,0 +1,114 @@
+"""Events: one log line each, and a call to every listener."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+logger = logging.getLogger("dramatiq_fence")
+
+LEVELS = {
+    "job_already_completed": logging.INFO,
+    "job_deferred": logging.INFO,
+    "job_interrupted": logging.WARNING,
+    "job_lost_lock_after_completion": logging.WARNING,
+    "job_lost_lock_record_rejected": logging.WARNING,
+    "job_ran_unfenced": logging.DEBUG,
+    "job_refused": logging.ERROR,
+    "job_rescued": logging.WARNING,
+    "job_stalled": logging.ERROR,
+    "follow_up_failed": logging.ERROR,
+    "last_attempt_spared": logging.WARNING,
+    "late_result_accepted": logging.WARNING,
+    "stale_result_refused": logging.WARNING,
+    "lease_lost": logging.WARNING,
+    "lease_regained": logging.INFO,
+    "store_unavailable": logging.WARNING,
+}
+LOGGED_LENGTH = 200
+
+
+@dataclass(frozen=True, kw_only=True)
+class Event:
+    """A decision of the fence. A field that does not apply is None."""
+
+    name: str
+    message_id: str | None = None
+    actor_name: str | None = None
+    #: The record's state, token and stalls.
+    state: str | None = None
+    token: int | None = None
+    stalls: int | None = None
+    #: Where a record was read: store or journal.
+    source: str | None = None
+    #: A short, stable word for why.
+    reason: str | None = None
+    #: A sentence for people. Its wording may change.
+    detail: str | None = None
+
+
+Listener = Callable[[Event], object]
+
+
+def _line(event: Event) -> str:
+    words = [event.name]
+    for name, value in vars(event).items():
+        if value is None or name in ("name", "detail"):
+            continue
+        # Ids and names are users' text: repr keeps them on one line and out of the terminal's controls.
+        words.append(
+            f"{name}={value[:LOGGED_LENGTH]!r}" if name in ("message_id", "actor_name") else f"{name}={value}"
+        )
+    return " ".join(words) + (f": {' '.join(event.detail.split())}" if event.detail else "")
+
+
+class Events:
+    def __init__(self, listeners: Sequence[Listener]) -> None:
+        self.listeners = list(listeners)
+
+    def emit(
+        self, name: str, *, level: int = 0, exception: BaseException | None = None, **fields: Any
+    ) -> None:
+        event = Event(name=name, **fields)
+        level = level or LEVELS[name]
+        if logger.isEnabledFor(level):
+            logger.log(level, "%s", _line(event), exc_info=exception, extra={"fence_event": name})
+        for listener in self.listeners:
+            self._call(listener, event)
+
+    def renewed(self, milliseconds: float) -> None:
+        for listener in self.listeners:
+            if observe := getattr(listener, "observe_renewal", None):
+                self._call(observe, milliseconds)
+
+    def _call(self, listener: Callable[[Any], object], argument: object) -> None:
+        try:
+            listener(argument)
+        except BaseException:  # SystemExit too: nothing that a listener does may decide a job's fate.
+            logger.exception("A listener raised an exception, which is ignored.")
+
+
+class Outage:
+    """Turns the faults of all threads into one event per outage."""
+
+    def __init__(self, announce: Callable[..., None], consequence: str) -> None:
+        self._announce = announce
+        self._consequence = consequence
+        self._lock = threading.Lock()
+        #: A read-only or full store fails some activities only. The outage lasts until each has worked again.
+        self.failing: set[str] = set()
+
+    def failed(self, activity: str, error: Exception) -> None:
+        with self._lock:
+            first = not self.failing
+            self.failing.add(activity)
+        if first:
+            self._announce("store_unavailable", detail=f"{self._consequence} {str(error)[:500]!r}")
+
+    def worked(self, activity: str) -> None:
+        if self.failing:
+            with self._lock:
+                self.failing.discard(activity)

@@ -1,0 +1,167 @@
+"""The middleware that users add."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Iterable
+from datetime import timedelta
+from typing import Any, Literal
+
+import dramatiq
+from dramatiq import Actor, Broker, Message, MessageProxy, Middleware, Worker
+
+from . import identity, ledger, options, renewer
+from .errors import SettingError
+from .events import Events, Listener, logger
+from .links.chain import Chain
+from .options import Duration
+from .outcome import public_record
+from .record import Record
+from .runtime import Site
+from .stores import open_store
+from .stores.base import Session
+
+#: Seconds for a call to the store from outside a worker's own work.
+LOOKUP_TIMEOUT = 5
+
+
+class Fence(Middleware):
+    """Runs each job under a renewed lease, and keeps a finished job from running or failing again.
+
+    Durations are milliseconds or a timedelta. docs/settings.md has what each argument costs.
+
+    Parameters:
+      store: A store or its URL. By default a RedisBroker's own server, or memory for a StubBroker.
+      lease_ttl: How long a worker may be silent before its jobs are taken over.
+      max_stalls: How often a job may be restarted after a lost lease. Also an option.
+      record_ttl: How long a settled record is kept. Also an option.
+      fenced: Whether actors are fenced unless they say otherwise. Also an option.
+      clock_tolerance: How far apart two messages with one id may be created and still be one job.
+      on_store_error: Whether jobs "wait" for a store that is down, or "run" unfenced.
+      renewal: Renew from a "thread", or also from a helper "process" for actors that hold the GIL.
+      journal: The folder for outcomes that the store has not confirmed, or False for none.
+      namespace: Separates applications that share a store. By default derived from the broker.
+      listeners: Callables that each get every Event.
+    """
+
+    def __init__(
+        self,
+        store: object = None,
+        *,
+        lease_ttl: Duration = 60_000,
+        max_stalls: int | str = 3,
+        record_ttl: Duration = 86_400_000,
+        fenced: bool | str = True,
+        clock_tolerance: Duration = 300_000,
+        on_store_error: Literal["wait", "run"] | str = "wait",
+        renewal: Literal["thread", "process"] | str = "thread",
+        journal: str | os.PathLike[str] | bool | None = None,
+        namespace: str | None = None,
+        listeners: Iterable[Listener] = (),
+    ) -> None:
+        self._settings = options.Settings(
+            lease_ttl=options.lease_ttl(lease_ttl),
+            max_stalls=options.count("max_stalls", max_stalls),
+            record_ttl=options.duration("record_ttl", record_ttl),
+            fenced=options.flag("fenced", fenced),
+            clock_tolerance=options.duration("clock_tolerance", clock_tolerance),
+            on_store_error=options.choice("on_store_error", on_store_error, "wait", "run"),
+            renewal=options.choice("renewal", renewal, "thread", "process"),
+            journal=options.journal(journal),
+            namespace=options.namespace(namespace),
+        )
+        self._events = Events(options.listeners(listeners))
+        self._store = None if store is None else open_store(store)
+        if self._store and self._settings.renewal == "process":
+            renewer.check(self._store)
+        self._broker: Broker | None = None
+        self._site: Site | None = None
+        self._chain: Chain | None = None
+        self._lock = threading.RLock()
+        self._lookups: dict[int, Session] = {}
+        self._warned = False
+
+    def record(self, message_or_id: Message[Any] | MessageProxy | str) -> Record | None:
+        """The job's record, or None. Raises StoreError if the store does not answer."""
+        with self._lock:
+            site = self._settle_on(self._broker or dramatiq.get_broker())
+            # Per process: a child must not speak on its parent's connection.
+            if os.getpid() not in self._lookups:
+                self._lookups[os.getpid()] = site.store.session(site.namespace, LOOKUP_TIMEOUT)
+            session = self._lookups[os.getpid()]
+            message_id = getattr(message_or_id, "message_id", message_or_id)
+            key = identity.job_key(message_or_id) if hasattr(message_or_id, "options") else ""  # type: ignore[arg-type]
+            if key in ("", identity.id_key(message_id)):
+                key, seen = ledger.find(session, message_id)
+            else:
+                seen = ledger.Seen.of(session.get(key))
+        return public_record(key, seen.entry) if seen.entry else None
+
+    def _settle_on(self, broker: Broker) -> Site:
+        with self._lock:
+            if self._site is None or self._site.broker is not broker:
+                if self._chain:
+                    raise SettingError("This Fence is in use on another broker. Give each broker its own.")
+                if [each for each in broker.middleware if isinstance(each, Fence)] != [self]:
+                    raise SettingError("A Fence has to be added to its broker, and be the only one there.")
+                self._site = Site(self, broker, self._store, self._settings, self._events)
+                self._broker, self._lookups = broker, {}
+            return self._site
+
+    def _chain_for(self, broker: Broker) -> Chain:
+        with self._lock:
+            site = self._settle_on(broker)
+            self._chain = self._chain or Chain(site)
+            return self._chain
+
+    @property
+    def actor_options(self) -> set[str]:
+        return set(options.OF_ACTOR)
+
+    def before_declare_actor(self, broker: Broker, actor: Actor[Any, Any]) -> None:
+        try:
+            options.read(actor.options, options.OF_ACTOR)
+        except SettingError as error:
+            raise SettingError(f"Actor {actor.actor_name!r}: {error}") from None
+
+    def after_declare_actor(self, broker: Broker, actor: Actor[Any, Any]) -> None:
+        self._broker = self._broker or broker
+
+    def before_enqueue(self, broker: Broker, message: Message[Any], delay: int) -> None:
+        self._broker = self._broker or broker
+        try:
+            chosen = options.read(message.options, options.OF_MESSAGE)
+        except SettingError:
+            # A worker sends on what others wrote. Refused here it is lost; on arrival it is dead-lettered.
+            if self._chain and self._chain.lease_renewal.runtime:
+                return
+            raise
+        if isinstance(message.options.get("record_ttl"), timedelta):
+            message.options["record_ttl"] = chosen["record_ttl"]
+
+    def before_worker_boot(self, broker: Broker, worker: Worker) -> None:
+        try:
+            if self._settings.renewal == "process":
+                renewer.check(self._settle_on(broker).store)
+            self._chain_for(broker).lease_renewal.before_worker_boot(broker, worker)
+        except SettingError:
+            raise
+        except Exception as error:
+            # Dramatiq would swallow it, and run every job unfenced.
+            raise SettingError(f"The fence could not start: {error}") from error
+
+    def before_worker_shutdown(self, broker: Broker, worker: Worker) -> None:
+        if self._chain:
+            self._chain.lease_renewal.before_worker_shutdown(broker, worker)
+
+    def after_worker_shutdown(self, broker: Broker, worker: Worker) -> None:
+        if self._chain:
+            self._chain.lease_renewal.after_worker_shutdown(broker, worker)
+
+    def before_process_message(self, broker: Broker, message: MessageProxy) -> None:
+        if not (self._chain or self._warned):
+            self._warned = True
+            logger.error(
+                "The Fence was added after the worker had started, so jobs run unfenced. Add it before."
+            )

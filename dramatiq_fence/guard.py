@@ -1,0 +1,156 @@
+"""Interrupting a run: only while it is inside the actor, never during a step, never on a last attempt."""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+import time
+import types
+from collections.abc import Awaitable, Callable, Generator, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from .compat import interrupts
+from .errors import LeaseLost
+
+T = TypeVar("T")
+
+
+class _Cancelled(LeaseLost, asyncio.CancelledError):
+    """What a coroutine sees. asyncio cancels the tasks that it waits for only on a CancelledError."""
+
+
+class Guard:
+    def __init__(self, spared: bool) -> None:
+        #: No other run can overlap this one.
+        self.spared = spared
+        self.stopping = False
+        #: LeaseLost has been raised in the run. Whatever the run raises from then on is a stall.
+        self.hit = False
+        # Leaving the actor takes the lock too, so no interrupt can be sent after a run has left.
+        self._lock = threading.Lock()
+        self._target: interrupts.Target | None = None
+        self._sent = False
+        self._shields = 0
+        self.inside = False
+
+    def stop(self) -> None:
+        with self._lock:
+            if not self.spared:
+                self.stopping = True
+                self._send()
+
+    def resume(self) -> None:
+        """Withdraw an interrupt that has not landed, such as one that waits behind a system call."""
+        if self.stopping:
+            with self._lock:
+                self.stopping = False
+                self._withdraw()
+
+    def interrupt(self) -> LeaseLost:
+        """The exception with which the run stops itself."""
+        self.hit = True
+        return LeaseLost("the lease was lost, and another worker may take this job over")
+
+    def _send(self) -> None:
+        if self.stopping and self._target and not (self._sent or self._shields or self.hit):
+            self._sent = True
+            self._target.send(self._may_land, self._exception())
+
+    def _withdraw(self) -> None:
+        if self._sent and self._target and not self.hit:
+            self._target.withdraw()
+        self._sent = False
+
+    def _may_land(self) -> bool:
+        with self._lock:
+            self.hit |= (landing := self._sent and not self.hit)
+            return landing
+
+    def _exception(self) -> type[LeaseLost]:
+        # A thread is sent a class. That it was instantiated is the only sign that it landed.
+        def landed(error: LeaseLost) -> None:
+            LeaseLost.__init__(error, *self.interrupt().args)
+
+        return type("LeaseLost", (LeaseLost,), {"__init__": landed, "__module__": LeaseLost.__module__})
+
+    def _aim(self, target: interrupts.Target | None) -> None:
+        with self._lock:
+            self._withdraw()
+            self._target = target
+
+    def _raise_if_stopping(self) -> None:
+        if self.stopping:
+            raise self.interrupt()
+
+    def call(self, actor: Callable[[], T]) -> list[T]:
+        """The actor's result, in a list that is empty if the run was interrupted."""
+        result = []
+        try:
+            try:
+                self.inside = True
+                self._aim(interrupts.here())
+                self._raise_if_stopping()
+                result.append(actor())
+            finally:
+                self._aim(None)
+        except BaseException:
+            self._aim(None)  # The interrupt may have landed in the first try.
+            if not self.hit:
+                raise
+            while self._shields:  # A step in another thread or task is still a part of this run.
+                time.sleep(0.01)
+        finally:
+            self.inside = False
+        return result
+
+    def call_coroutine(self, run: Callable[[Awaitable[T]], T], coroutine: Any) -> T:
+        """Aim at the coroutine's task, so that the thread goes on waiting until it has really ended."""
+
+        async def watched() -> Any:
+            self._aim(interrupts.Task())
+            try:
+                self._raise_if_stopping()
+                return await self._relay(coroutine)
+            except asyncio.CancelledError:
+                if self.hit:
+                    raise self.interrupt() from None
+                raise
+            finally:
+                self._aim(None)
+                coroutine.close()
+
+        thread = self._target
+        self._aim(None)
+        try:
+            return run(watched())
+        finally:
+            self._aim(thread)
+
+    @types.coroutine
+    def _relay(self, coroutine: Any) -> Generator[Any, Any, Any]:
+        resume, value = coroutine.send, None
+        while True:
+            try:
+                awaited = resume(value)
+            except StopIteration as end:
+                return end.value
+            try:
+                resume, value = coroutine.send, (yield awaited)
+            except BaseException as error:
+                ours = self.hit and isinstance(error, asyncio.CancelledError)
+                resume, value = coroutine.throw, _Cancelled(*self.interrupt().args) if ours else error
+
+    @contextmanager
+    def shield(self) -> Iterator[None]:
+        """Hold interrupts back until the block has ended."""
+        with self._lock:
+            self._raise_if_stopping()
+            self._shields += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._shields -= 1
+        if not self._shields:
+            self._raise_if_stopping()

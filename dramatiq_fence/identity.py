@@ -1,0 +1,149 @@
+"""Which job a message is, and the options that our copies of a message carry."""
+
+from __future__ import annotations
+
+import json
+import os
+import random
+import re
+from hashlib import blake2b
+from typing import Any, NamedTuple
+
+from dramatiq import Message, get_encoder
+
+from .outcome import MAX_SIZE
+
+#: The identity of a message that was enqueued inside a worker.
+DERIVED = "fence_id"
+#: Tells each copy of ours from the others.
+NONCE = "fence_nonce"
+#: How often a copy has been deferred. It marks the copies that other middleware are not shown.
+DEFERRALS = "fence_deferrals"
+
+GROUP = "group_completion_uuid"
+WORKFLOW = "workflow_completion_callbacks"
+
+_is_uuid = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}").fullmatch
+_canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
+# Our own generator: an actor may seed the shared one, and os.urandom gives up the GIL on every call.
+_random = random.Random()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_random.seed)
+
+
+class Job(NamedTuple):
+    """One delivery, as the rules see it."""
+
+    key: str
+    message_id: str
+    actor: str
+    created: float
+    digest: str
+    attempt: int = 0
+    derived: bool = False
+    nonce: str = ""
+    #: The broker's id for the stored copy, if it has any, and whether it flags a redelivery.
+    copy_id: str = ""
+    redelivered: bool = False
+    #: Empty if the message is too large, or cannot be encoded again.
+    body: bytes = b""
+
+
+def random_hex(length: int) -> str:
+    return f"{_random.getrandbits(4 * length):0{length}x}"
+
+
+def fingerprint(*parts: object) -> str:
+    return blake2b(_canonical([str(part) for part in parts]).encode(), digest_size=16).hexdigest()
+
+
+def id_key(message_id: object) -> str:
+    """The key of the job that has this message id and no other identity."""
+    text = str(message_id)
+    return text if _is_uuid(text) else fingerprint("id", text)
+
+
+def alias_key(message_id: object) -> str:
+    """The key of the pointer to the latest job that has this message id and another identity."""
+    return "m." + id_key(message_id)
+
+
+def is_job_key(key: str) -> bool:
+    return "." not in key
+
+
+def _owner_mark(message: Message[Any]) -> str:
+    return fingerprint(message.message_id, message.actor_name)[:8]
+
+
+def _derived_key(message: Message[Any]) -> str:
+    # The mark keeps a message that merely copied another's options from being taken for that job.
+    option = message.options.get(DERIVED)
+    if option and (match := re.fullmatch(_owner_mark(message) + ":([0-9a-f]{32})", str(option))):
+        return match[1]
+    return ""
+
+
+def job_key(message: Message[Any]) -> str:
+    options = message.options
+    if derived := _derived_key(message):
+        return derived
+    if WORKFLOW in options:
+        # dramatiq-workflow may send one message several times, and stamps each anew.
+        return fingerprint("workflow", message.message_id, message.message_timestamp)
+    if options.get(GROUP):
+        return fingerprint("group", message.message_id, options[GROUP])
+    return id_key(message.message_id)
+
+
+def _digest(message: Message[Any]) -> str:
+    try:
+        data = _canonical((message.args, message.kwargs)).encode()
+    except Exception:
+        try:
+            data = get_encoder().encode(
+                {"args": message.args, "kwargs": dict(sorted(message.kwargs.items()))}
+            )
+        except Exception:
+            data = repr((message.args, message.kwargs)).encode(errors="backslashreplace")
+    return blake2b(data, digest_size=16).hexdigest()
+
+
+def attempt_of(message: Message[Any]) -> int:
+    retries = message.options.get("retries")
+    return retries if isinstance(retries, int) else 0
+
+
+def describe(message: Message[Any], redelivered: bool = False) -> Job:
+    """Call it before any hook has seen the message: they change it in place."""
+    try:
+        body = message.encode()
+    except Exception:
+        body = b""
+    created = message.message_timestamp
+    return Job(
+        job_key(message),
+        str(message.message_id),
+        message.actor_name,
+        created if isinstance(created, int | float) else 0,
+        _digest(message),
+        attempt_of(message),
+        bool(_derived_key(message)),
+        str(message.options.get(NONCE, "")),
+        str(message.options.get("redis_message_id", "")),
+        redelivered,
+        body if len(body) <= MAX_SIZE else b"",
+    )
+
+
+def with_nonce(message: Message[Any], **options: object) -> Message[Any]:
+    """A copy of ours: the same job, which nobody can take for an operator's replay."""
+    return message.copy(options={NONCE: random_hex(12), **options})
+
+
+def with_identity(message: Message[Any], *seed: object) -> Message[Any]:
+    """A copy that is one job with every other that is made from this seed."""
+    copy = message.copy(options={DERIVED: f"{_owner_mark(message)}:{fingerprint(*seed)}"})
+    copy.options.pop(NONCE, None)
+    copy.options.pop(DEFERRALS, None)
+    return copy

@@ -1,0 +1,179 @@
+"""Outcomes that the store has not confirmed yet, kept in files that any worker of this host sends on."""
+
+from __future__ import annotations
+
+import os
+import re
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+from zlib import crc32
+
+from . import record, rules
+from .batcher import Patience
+from .events import Events, logger
+from .identity import fingerprint
+from .ledger import Ledger, Seen
+from .record import Entry, State
+
+HEADER = b"dramatiq-fence journal 1"
+# The namespace's fingerprint, the record's key, and the run.
+NAME = re.compile(r"([0-9a-f]{8})_([0-9a-f-]{32,36})_([0-9a-f]{16})\.(outcome|partial)")
+#: Seconds after which a file that is still being written has been left by a dead process.
+PARTIAL_LIFE = 600
+
+
+def default_folder(store_location: str, namespace: str) -> Path:
+    state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+    return Path(state, "dramatiq-fence", fingerprint(store_location, namespace)[:16])
+
+
+def unwritable(folder: Path) -> str:
+    """Make the folder. Returns what is wrong with it, or ""."""
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        return error.strerror or type(error).__name__
+    return "" if os.access(folder, os.W_OK | os.X_OK) else "Permission denied"
+
+
+class Journal:
+    def __init__(self, folder: Path | None, namespace: str, ledger: Ledger, events: Events) -> None:
+        self._folder = folder
+        self._mark = fingerprint(namespace)[:8]
+        self._ledger = ledger
+        self._events = events
+        #: What was left for sending on and has no file, by key and run.
+        self._unfiled: dict[tuple[str, str], Entry] = {}
+        self._reported: set[str] = set()
+        self._warned = False
+        if folder and (problem := unwritable(folder)):
+            self._warn(problem)
+
+    def _warn(self, problem: str) -> None:
+        if not self._warned:
+            self._warned = True
+            logger.warning(
+                "The journal in %r cannot be written (%s): a job that ends during an outage will run "
+                "again if this worker dies too. Pass a writable folder as journal=, or journal=False.",
+                str(self._folder),
+                problem,
+            )
+
+    def _name(self, key: str, run: str) -> str:
+        return f"{self._mark}_{key}_{run}.outcome"
+
+    def write(self, key: str, run: str, entry: Entry) -> bool:
+        if self._folder is None:
+            return False
+        path = self._folder / self._name(key, run)
+        partial = path.with_suffix(".partial")
+        data = record.encode(entry)
+        try:
+            unwritable(self._folder)
+            with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+                file.write(b"%b\n%d %d\n%b" % (HEADER, crc32(data), entry.keep, data))
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(partial, path)
+        except OSError as error:
+            self._warn(error.strerror or type(error).__name__)
+            return False
+        with suppress(OSError):  # Not every system can sync a folder.
+            folder = os.open(self._folder, os.O_RDONLY)
+            try:
+                os.fsync(folder)
+            finally:
+                os.close(folder)
+        return True
+
+    def leave(self, key: str, run: str, entry: Entry) -> None:
+        """Hand over an entry that its delivery will not wait for."""
+        if not self.write(key, run, entry):
+            self._unfiled[key, run] = entry
+
+    def discard(self, key: str, run: str) -> None:
+        self._remove(self._name(key, run))
+
+    def _remove(self, name: str) -> None:
+        if self._folder:
+            with suppress(OSError):
+                (self._folder / name).unlink()
+
+    def send_on(self, patience: Patience, only: str = "") -> None:
+        """Offer the store every outcome here, or those of one key."""
+        for (key, run), entry in list(self._unfiled.items()):
+            if only in ("", key) and self._offer(key, run, entry, patience, expired=False):
+                self._unfiled.pop((key, run), None)
+        try:
+            names = os.listdir(self._folder) if self._folder else []
+        except OSError:
+            names = []
+        for name in names:
+            match = NAME.fullmatch(name)
+            if not match:
+                self._unreadable(name)
+            elif match[1] == self._mark and only in ("", match[2]):
+                self._send_file(name, match[2], match[3], patience)
+
+    def _send_file(self, name: str, key: str, run: str, patience: Patience) -> None:
+        assert self._folder
+        try:
+            age = time.time() - (self._folder / name).stat().st_mtime
+            if name.endswith(".partial") and age < PARTIAL_LIFE:
+                return
+            content = (self._folder / name).read_bytes()
+        except FileNotFoundError:
+            return
+        except OSError:
+            self._unreadable(name)
+            return
+        match = re.match(re.escape(HEADER) + rb"\n(\d{1,10}) (\d{1,15})\n", content)
+        data = content[match.end() :] if match else b""
+        entry = record.decode(data) if match and int(match[1]) == crc32(data) else None
+        if not (match and isinstance(entry, Entry)):
+            self._unreadable(name)
+            # A later release's file is left for that release.
+            if not re.match(rb"dramatiq-fence journal (?!1\n)\d+\n", content):
+                self._remove(name)
+            return
+        keep = int(match[2])
+        if self._offer(
+            key, run, entry._replace(keep=keep), patience, expired=age * 1000 > max(keep, 3_600_000)
+        ):
+            self._remove(name)
+
+    def _unreadable(self, name: str) -> None:
+        if name not in self._reported:
+            self._reported.add(name)
+            self._events.emit(
+                "job_lost_lock_record_rejected",
+                source="journal",
+                reason="unreadable",
+                detail=f"The file {name!r}.",
+            )
+
+    def _offer(self, key: str, run: str, done: Entry, patience: Patience, expired: bool) -> bool:
+        """False if it has to be offered again later."""
+        overturned = False
+
+        def rule(seen: Seen) -> Entry | None:
+            nonlocal overturned
+            if seen.entry is None:
+                # Past its time, the record may have been settled and expired: its follow-ups would repeat.
+                return None if expired or seen.unreadable else done
+            overturned = seen.entry.state is State.STALLED
+            return rules.send_on(seen.entry, run, done)
+
+        applied, seen = self._ledger.update(key, self._ledger.read(key, patience), rule, patience)
+        about: dict[str, Any] = {
+            "message_id": done.message_id or key,
+            "actor_name": done.actor,
+            "token": done.token,
+        }
+        if applied and overturned:
+            self._events.emit("late_result_accepted", source="journal", **about)
+        elif not applied and seen.entry and seen.entry.token != done.token:
+            self._events.emit("stale_result_refused", source="journal", **about)
+        return applied or not rules.awaits_report(seen.entry, done)

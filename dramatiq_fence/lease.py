@@ -1,0 +1,171 @@
+"""The worker process's lease: opening it, renewing it, and knowing how long it can be trusted."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+
+from .errors import IncompatibleStore, StoreError
+from .events import Outage
+from .identity import random_hex
+from .stores.base import LEASE_ID_LENGTH, Session
+
+#: The part of the TTL for which a renewal is trusted, counted from when it was sent.
+TRUSTED = 0.9
+RENEWALS_PER_TTL = 3
+STARVED = (
+    "The renewal thread did not get to run for {:.0f} ms: the process was frozen, or an actor held the GIL. "
+    'For actors that hold the GIL, use renewal="process".'
+)
+
+
+def steady_clock() -> float:
+    """Seconds that all processes of a host agree on, and that go on while it is suspended, where possible."""
+    return time.clock_gettime(time.CLOCK_BOOTTIME) if hasattr(time, "CLOCK_BOOTTIME") else time.monotonic()
+
+
+def call_timeout(ttl: int) -> float:
+    """Seconds for a renewal: one that hangs leaves time for another."""
+    return min(ttl / 4000, 5)
+
+
+def retry_pause(ttl: int) -> float:
+    return min(ttl / 10_000, 1)
+
+
+@dataclass(eq=False)
+class Term:
+    """One lease id. Once it has expired in the store it is never used again."""
+
+    id: str
+    deadline: float = -math.inf
+    expired: bool = False
+
+
+class Lease:
+    def __init__(
+        self,
+        session: Session,
+        ttl: int,
+        outage: Outage,
+        announce: Callable[..., None],
+        clock: Callable[[], float] = steady_clock,
+    ) -> None:
+        self.ttl = ttl
+        self.clock = clock
+        self.worker = f"{socket.gethostname()}:{os.getpid()}"
+        self.term = Term("", expired=True)
+        #: Called after each attempt at renewing, with the milliseconds that it took, or None if it failed.
+        self.on_attempt: Callable[[float | None], None] = lambda _: None
+        #: When a helper process last sent a renewal that succeeded.
+        self.renewed_elsewhere: Callable[[], float] = lambda: -math.inf
+        self.refusal: IncompatibleStore | None = None
+        self.tried = threading.Event()
+        self._session = session
+        self._outage = outage
+        self._announce = announce
+        self._changed = threading.Condition()
+        self._closed = threading.Event()
+        self._release = False
+        self._lost = False
+        self._faults = 0
+        self._due = self._in_touch_since = math.inf
+
+    def covers(self, term: Term) -> bool:
+        """Whether nobody can have taken over what is held under this term."""
+        now = self.clock()
+        if now < term.deadline:
+            return True
+        trusted_until = self.renewed_elsewhere() + TRUSTED * self.ttl / 1000
+        return term is self.term and not term.expired and now < trusted_until
+
+    def live_term(self, timeout: float = 0) -> Term | None:
+        """The term to hold new claims under, if there is one within `timeout` seconds."""
+        term = self.term
+        if not term.expired and self.covers(term):
+            return term
+        if not timeout:
+            return None
+        with self._changed:
+            self._changed.wait_for(self.live_term, timeout)
+        return self.live_term()
+
+    def in_touch(self) -> float:
+        """For how many milliseconds the store has been answering without a break."""
+        return max(0, self.clock() - self._in_touch_since) * 1000 if self.live_term() else 0
+
+    def renew(self) -> float:
+        """Try once to renew, or to open a new lease. Returns the seconds until the next try."""
+        sent, term = self.clock(), self.term
+        if not self.covers(term):
+            self._in_touch_since = math.inf
+        late, self._due = sent - self._due, math.inf
+        try:
+            if not term.expired and not self._session.renew_lease(term.id, self.ttl):
+                term.expired = True
+                self._in_touch_since = math.inf
+                self.note_loss("expired", late)
+            if term.expired:
+                term = Term(random_hex(LEASE_ID_LENGTH))
+                owner = {"host": socket.gethostname(), "pid": os.getpid(), "ttl": self.ttl}
+                self._session.open_lease(term.id, self.ttl, json.dumps(owner))
+        except Exception as error:
+            return self._failed(error)
+        self._faults, self.refusal = 0, None
+        self._outage.worked("lease")
+        with self._changed:
+            term.deadline = sent + TRUSTED * self.ttl / 1000
+            self.term = term
+            self._in_touch_since = min(self._in_touch_since, self.clock())
+            regained, self._lost = self._lost, False
+            self._changed.notify_all()
+        if regained:
+            self._announce("lease_regained")
+        self.tried.set()
+        self.on_attempt((self.clock() - sent) * 1000)
+        self._due = sent + self.ttl / 1000 / RENEWALS_PER_TTL
+        return self._due - self.clock()
+
+    def _failed(self, error: Exception) -> float:
+        self._faults += 1
+        self.refusal = error if isinstance(error, IncompatibleStore) else None
+        self.on_attempt(None)
+        if self._faults == 1:
+            return 0  # Often just a connection that went stale.
+        self._in_touch_since = math.inf
+        self._outage.failed("lease", error)
+        self.tried.set()
+        return retry_pause(self.ttl)
+
+    def note_loss(self, reason: str, late: float = 0) -> None:
+        """Report the loss, once. `late`: the seconds by which the renewal thread overslept."""
+        with self._changed:
+            if self._lost or not self.term.id or (reason != "expired" and self.live_term()):
+                return
+            self._lost = True
+        late = max(late, self.clock() - self._due) * 1000
+        if late > self.ttl / RENEWALS_PER_TTL:
+            self._announce("lease_lost", reason="starved", detail=STARVED.format(late))
+        else:
+            self._announce("lease_lost", reason=reason)
+
+    def keep(self) -> None:
+        """Renew until closed."""
+        while not self._closed.wait(max(0, self.renew())):
+            pass
+        if self._release and not self.term.expired:
+            self.term.expired = True
+            with suppress(StoreError):
+                self._session.release_lease(self.term.id)
+        self._session.close()
+
+    def close(self, *, release: bool) -> None:
+        self._release = release
+        self._closed.set()

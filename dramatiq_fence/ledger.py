@@ -1,0 +1,93 @@
+"""The one compare-and-set loop, through which every rule is applied."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from . import record
+from .batcher import TICK, Batcher, GaveUp, Patience
+from .identity import Job, alias_key, id_key, random_hex
+from .record import Entry, Pointer
+from .stores.base import ABSENT, ANY, VERSION_LENGTH, Row, Session, Write
+
+
+class Seen(NamedTuple):
+    """A row as it was last known. It may have changed since: only a swap can tell."""
+
+    version: str = ABSENT
+    entry: Entry | None = None
+    pointer: Pointer | None = None
+    #: Known also for a row that cannot be read.
+    lease: str = ""
+
+    @classmethod
+    def of(cls, row: Row | None) -> Seen:
+        if row is None:
+            return cls()
+        found = record.decode(row.data)
+        entry = found if isinstance(found, Entry) else None
+        return cls(row.version, entry, found if isinstance(found, Pointer) else None, row.lease)
+
+    @property
+    def unreadable(self) -> bool:
+        return self.version != ABSENT and self.entry is None
+
+
+NOTHING = Seen()
+
+
+def entry_write(key: str, expected: str, entry: Entry) -> Write:
+    keep = None if entry.lease else entry.keep
+    data = record.encode(entry)
+    return Write(key, expected, random_hex(VERSION_LENGTH), data, entry.lease, keep, bool(entry.steps))
+
+
+def pointer_write(key: str, expected: str, pointer: Pointer, keep: int | None) -> Write:
+    return Write(key, expected, random_hex(VERSION_LENGTH), record.encode(pointer), keep=keep)
+
+
+def find(session: Session, message_id: object) -> tuple[str, Seen]:
+    """The key and record of the latest job with this message id."""
+    alias = Seen.of(session.get(alias_key(message_id))).pointer
+    if alias and (row := session.get(alias.key)):
+        return alias.key, Seen.of(row)
+    return id_key(message_id), Seen.of(session.get(id_key(message_id)))
+
+
+class Ledger:
+    def __init__(self, batcher: Batcher) -> None:
+        self._batcher = batcher
+        self.call = batcher.call
+
+    def read(self, key: str, patience: Patience) -> Seen:
+        return Seen.of(self.call(lambda session: session.get(key), patience))
+
+    def update(
+        self, key: str, seen: Seen, rule: Callable[[Seen], Entry | None], patience: Patience
+    ) -> tuple[bool, Seen]:
+        """Apply `rule` to what is believed to be there, and again to what is, until it holds or declines."""
+        locked_for = 0.0
+        while (entry := rule(seen)) is not None:
+            write = entry_write(key, seen.version, entry)
+            reply = self._batcher.swap(write, patience)
+            if reply is True:
+                return True, Seen(write.version, entry, None, entry.lease)
+            if (reply.version if reply else ABSENT) == seen.version:
+                # The row is locked: another write to it, or a job's own transaction, is committing.
+                pause = min(locked_for + 0.002, TICK)
+                time.sleep(pause)
+                locked_for += pause
+                if locked_for > TICK and not patience(locked_for):
+                    raise GaveUp("the record is locked")
+            seen = Seen.of(reply)
+        return False, seen
+
+    def point(self, key: str, seen: Seen, pointer: Pointer, keep: int | None, patience: Patience) -> bool:
+        return self._batcher.swap(pointer_write(key, seen.version, pointer, keep), patience) is True
+
+    def alias(self, job: Job, keep: int) -> None:
+        """Let people find a job by its message id, where that is not its key. No decision depends on it."""
+        if job.key != job.message_id and job.key != id_key(job.message_id):
+            self._batcher.post(pointer_write(alias_key(job.message_id), ANY, Pointer(job.key), keep))

@@ -1,0 +1,154 @@
+"""Puts the links around all of the broker's other middleware, wherever the fence stands in the list.
+
+A hook can neither stop the hooks after it nor keep a message from those before it. So in a worker the
+chain takes the place of four of the broker's methods: emit_before, emit_after, enqueue and consume.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from dramatiq import Message, MessageProxy
+
+from .. import identity, options
+from ..batcher import GaveUp
+from ..compat.consumers import Consumers
+from ..compat.hooks import Role
+from ..delivery import CURRENT, Delivery, Phase
+from ..errors import SettingError
+from ..events import logger
+from ..runtime import Runtime, Site
+from .lease_renewal import LeaseRenewal
+from .record_check import RecordCheck
+from .stall_suppression import StallSuppression
+
+
+class Chain:
+    def __init__(self, site: Site) -> None:
+        broker = self._broker = site.broker
+        self._site = site
+        self.lease_renewal = LeaseRenewal(self._start)
+        self._links = (self.lease_renewal, StallSuppression(), RecordCheck())
+        self._emit_before, self._emit_after = broker.emit_before, broker.emit_after
+        self.plain_enqueue = broker.enqueue
+        vars(broker).update(
+            emit_before=self.emit_before,
+            emit_after=self.emit_after,
+            enqueue=self.enqueue,
+            consume=Consumers(broker, self),
+        )
+
+    def _start(self) -> Runtime:
+        runtime = Runtime(self._site, self.plain_enqueue)
+        runtime.start()
+        return runtime
+
+    def passes_on(self, message: MessageProxy) -> bool:
+        """A worker that only the store is lost to would sit on a rescued job, which others could run."""
+        runtime = self.lease_renewal.runtime
+        if identity.DEFERRALS not in message.options or runtime is None or runtime.runs_without_store:
+            return False
+        if runtime.lease.live_term() and "lease" not in runtime.outage.failing:
+            return False
+        self.plain_enqueue(message._message, delay=min(runtime.settings.lease_ttl // 4, 1000))
+        return True
+
+    def may_ack(self, message: MessageProxy) -> bool:
+        delivery = vars(message).get("fence_delivery")
+        return delivery is None or delivery.phase is Phase.DONE
+
+    def is_stopping(self) -> bool:
+        runtime = self.lease_renewal.runtime
+        return runtime is None or runtime.stopping
+
+    def emit_before(self, signal: str, *args: Any, **kwargs: Any) -> None:
+        if signal == "process_message" and (delivery := self._receive(args[0])):
+            self._begin(delivery)
+        elif not _is_hidden(signal, args):
+            self._emit_before(signal, *args, **kwargs)
+
+    def emit_after(self, signal: str, *args: Any, **kwargs: Any) -> None:
+        if signal in ("process_message", "skip_message", "nack") and "fence_delivery" in vars(args[0]):
+            delivery = Delivery.of(args[0])
+            if signal == "nack":
+                self._after_nack(delivery)
+            else:
+                self._end(delivery, f"after_{signal}", kwargs)
+        elif not _is_hidden(signal, args):
+            self._emit_after(signal, *args, **kwargs)
+
+    def _receive(self, message: MessageProxy) -> Delivery | None:
+        runtime, actor = self.lease_renewal.runtime, self._broker.actors.get(message.actor_name)
+        if runtime is None or actor is None:
+            return None
+        refusal = None
+        try:
+            chosen = options.read(actor.options, options.OF_ACTOR) | options.read(
+                message.options, options.OF_MESSAGE
+            )
+        except SettingError as error:
+            chosen, refusal = {"fenced": True}, error
+        if not chosen.get("fenced", runtime.settings.fenced):
+            return None
+        delivery = vars(message)["fence_delivery"] = Delivery(runtime, message, actor, chosen)
+        delivery.refusal = delivery.refusal or refusal
+        return delivery
+
+    def _begin(self, delivery: Delivery) -> None:
+        CURRENT.set(delivery)
+        try:
+            for link in self._links:
+                link.before_process_message(self._broker, delivery.message)
+        except Exception as error:
+            _leave_to_the_broker(delivery, error)
+        if delivery.phase is Phase.RUNNING:
+            # Only now, so that waiting for the store neither uses up a time limit nor takes a Shutdown.
+            delivery.hooks.open(delivery.message, may_veto=True)
+        else:
+            delivery.message.failed = True  # The worker's only way past the actor. It is put right below.
+
+    def _end(self, delivery: Delivery, hook: str, outcome: dict[str, Any]) -> None:
+        try:
+            for link in reversed(self._links):
+                getattr(link, hook)(self._broker, delivery.message, **outcome)
+        except Exception as error:
+            _leave_to_the_broker(delivery, error)
+        if delivery.opened:
+            delivery.opened = False
+            delivery.hooks.close_silently(delivery.message)
+        delivery.message.failed = delivery.dead
+        CURRENT.set(None)
+        self.lease_renewal.release(delivery)
+
+    def _after_nack(self, delivery: Delivery) -> None:
+        for hook in delivery.hooks.after_nack:
+            if hook.role is not Role.RESULTS:
+                delivery.hooks.call(hook, delivery.message)
+
+    def enqueue(self, message: Message[Any], *, delay: int | None = None, **kwargs: Any) -> Message[Any]:
+        # An actor's own threads have no context, but the message that they were handed knows its delivery.
+        delivery = CURRENT.get() or vars(message).get("fence_delivery")
+        if delivery and delivery.enqueue and not kwargs:
+            return delivery.enqueue(message, delay=delay)
+        if delivery and delivery.phase is Phase.RUNNING and delivery.is_own(message):
+            message = delivery.derive(message, "actor")
+            if not delivery.armed and delivery.idempotency_key and _has_same_key(message, delivery):
+                message.options["idempotency_key"] = False  # Or it would be handed this run's result.
+        return self.plain_enqueue(message, delay=delay, **kwargs)
+
+
+def _has_same_key(message: Message[Any], delivery: Delivery) -> bool:
+    return message.options.get("idempotency_key") in (None, delivery.idempotency_key)
+
+
+def _is_hidden(signal: str, args: tuple[Any, ...]) -> bool:
+    # To other middleware, a deferred or rescued copy would be news of a job that was sent again.
+    return signal in ("enqueue", "delay_message") and identity.DEFERRALS in args[0].options
+
+
+def _leave_to_the_broker(delivery: Delivery, error: Exception) -> None:
+    text = "The message %r is left unacknowledged, and will be delivered again once this worker has stopped."
+    if isinstance(error, GaveUp):
+        logger.info(text, delivery.job.message_id[:200])
+    else:
+        logger.critical(text, delivery.job.message_id[:200], exc_info=error)

@@ -1,0 +1,94 @@
+"""Writes to the broker that have to get through, whatever the outage."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+from dramatiq import Broker, Message
+
+from . import identity
+from .batcher import GaveUp, Patience
+from .compat import brokers
+from .events import logger
+
+Enqueue = Callable[..., Message[Any]]
+
+
+class Courier:
+    def __init__(self, broker: Broker, enqueue: Enqueue, max_pause: float) -> None:
+        #: The broker's own method, which stamps nothing.
+        self.enqueue = enqueue
+        self._broker = broker
+        self._max_pause = max_pause
+        self._failing = False
+
+    def can_send_for(self, actor_name: str) -> bool:
+        return brokers.can_enqueue_for(self._broker, actor_name)
+
+    def insist(self, write: Callable[[], object], patience: Patience, *, on_any_error: bool = False) -> None:
+        started, pause = time.monotonic(), 0.02
+        while True:
+            try:
+                write()
+            except Exception as error:
+                if not (on_any_error or brokers.is_passing(error)):
+                    raise
+                if not self._failing:
+                    self._failing = True
+                    logger.warning(
+                        "A write failed with %s, and is repeated until it works.", type(error).__name__
+                    )
+            else:
+                self._failing = False
+                return
+            time.sleep(pause := min(pause * 2, self._max_pause))
+            if not patience(time.monotonic() - started):
+                raise GaveUp("the broker did not answer")
+
+    def send_copy(
+        self,
+        message: Message[Any],
+        patience: Patience,
+        *,
+        deferrals: int = 0,
+        delay: int = 0,
+        restamp: bool = True,
+    ) -> None:
+        """Enqueue the same job again. Its last copy may be acked next, so no error is a reason to stop."""
+        copy = (identity.with_nonce(message) if restamp else message).copy(
+            options={identity.DEFERRALS: deferrals}
+        )
+        self.insist(lambda: self.enqueue(copy, delay=delay or None), patience, on_any_error=True)
+
+
+class Outbox:
+    """One delivery's writes that met an outage."""
+
+    def __init__(self, courier: Courier, on_error: Callable[[Exception], None]) -> None:
+        self._courier = courier
+        self._on_error = on_error
+        self._writes: list[Callable[[], object]] = []
+
+    def attempt(self, write: Callable[[], Any]) -> Any:
+        """Returns None if the write has to wait for `flush`."""
+        try:
+            return write()
+        except Exception as error:
+            if not brokers.is_passing(error):
+                raise
+            self._writes.append(write)
+            return None
+
+    def flush(self, patience: Patience) -> None:
+        while self._writes:
+            try:
+                if not patience(0):
+                    raise GaveUp("the follow-ups are no longer ours")
+                self._courier.insist(self._writes[0], patience)
+            except GaveUp:
+                raise
+            except Exception as error:
+                self._on_error(error)
+            del self._writes[0]

@@ -1,0 +1,113 @@
+"""Results and exceptions, to and from what a record keeps of them."""
+
+from __future__ import annotations
+
+import sys
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from dramatiq import get_encoder
+
+from .record import Entry, Record
+
+#: A larger body, result or step value is not stored.
+MAX_SIZE = 64 * 1024 * 1024
+#: Stands for a value that was not stored. None is b"", and any other value is b"=" and its encoding.
+NOT_KEPT = b"?"
+MAX_ERROR_TEXT = 4096
+
+
+class Ending(NamedTuple):
+    """How a run ended, as Dramatiq's hooks are told."""
+
+    result: Any = None
+    exception: BaseException | None = None
+    skipped: bool = False
+
+
+class ResultNotKept:
+    """Replayed in place of such a result. No encoder takes it, so no follow-up is sent a wrong value."""
+
+    def __reduce__(self) -> Any:
+        raise TypeError("the job's result was not recorded: it was too large, or could not be encoded")
+
+
+def pack(value: object) -> bytes:
+    """Raises whatever the encoder does, or ValueError for a value that is too large."""
+    if value is None:
+        return b""
+    data = get_encoder().encode({"v": value})
+    if len(data) > MAX_SIZE:
+        raise ValueError(f"it takes {len(data)} bytes, and the limit is {MAX_SIZE}")
+    return b"=" + data
+
+
+def pack_result(value: object) -> bytes:
+    try:
+        return pack(value)
+    except Exception:
+        return NOT_KEPT
+
+
+def unpack(data: bytes) -> Any:
+    if not data:
+        return None
+    with suppress(Exception):
+        if data != NOT_KEPT:
+            return get_encoder().decode(data[1:])["v"]
+    return ResultNotKept()
+
+
+def pack_error(error: BaseException) -> dict[str, Any]:
+    kind = type(error)
+    try:
+        text = str(error)[:MAX_ERROR_TEXT]
+    except Exception:
+        text = ""
+    # Enough for `retry_when` to read a status code, and for Retries to read a Retry's delay.
+    plain = {
+        name: value
+        for name, value in vars(error).items()
+        if value is None or (type(value) in (bool, int, float, str) and sys.getsizeof(value) < 256)
+    }
+    return {"module": kind.__module__, "type": kind.__name__, "text": text, "attributes": plain}
+
+
+def unpack_error(error: dict[str, Any]) -> BaseException:
+    """A stand-in with the exception's name, text and plain attributes, and its class if that is loaded.
+
+    Nothing is imported and no constructor of the user's runs: the store is not trusted with code.
+    """
+    name, text = str(error.get("type")), str(error.get("text"))
+    module = sys.modules.get(str(error.get("module")))
+    known = vars(module).get(name) if module else None
+    namespace = {"__module__": error.get("module"), "__str__": lambda _: text}
+    with suppress(Exception):
+        if isinstance(known, type) and issubclass(known, BaseException):
+            stand_in: BaseException = known.__new__(type(name, (known,), namespace), text)
+            vars(stand_in).update(error["attributes"])
+            return stand_in
+    plain: BaseException = type(name, (Exception,), namespace)(text)
+    return plain
+
+
+def recorded_ending(entry: Entry) -> Ending:
+    if entry.error is not None:
+        return Ending(exception=unpack_error(entry.error))
+    return Ending(result=unpack(entry.result), skipped=entry.skipped)
+
+
+def public_record(key: str, entry: Entry) -> Record:
+    result = unpack(entry.result)
+    return Record(
+        message_id=entry.message_id or key,
+        actor_name=entry.actor,
+        state=entry.state.label,
+        settled=not entry.lease,
+        dead_lettered=bool(entry.buried),
+        attempt=entry.attempt,
+        token=entry.token,
+        stalls=entry.stalls,
+        result=None if isinstance(result, ResultNotKept) else result,
+        error=f"{entry.error.get('type')}: {entry.error.get('text')}" if entry.error else None,
+    )

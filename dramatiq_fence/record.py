@@ -1,0 +1,164 @@
+"""What is stored about a job, and its format. docs/formats.md describes the format, which has to last."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any, NamedTuple
+
+FORMAT = b"1"
+
+
+class State(str, Enum):
+    RUNNING = "r"
+    #: Its run stopped after LeaseLost.
+    INTERRUPTED = "i"
+    #: Claimed and handed back before it started.
+    WAITING = "w"
+    COMPLETED = "c"
+    FAILED = "f"
+    #: Ended on purpose: skipped, or failed with an exception that is not to be retried.
+    STOPPED = "x"
+    #: Its last attempt was lost.
+    STALLED = "s"
+
+    @property
+    def label(self) -> str:
+        return self.name.lower()
+
+
+FINISHED = frozenset({State.COMPLETED, State.FAILED, State.STOPPED, State.STALLED})
+
+
+class PastRun(NamedTuple):
+    token: int
+    attempt: int
+    worker: str
+    started: int
+    end: str
+
+
+class Entry(NamedTuple):
+    """A record as the rules see it. The order of the fields is the stored format: add before `body` only."""
+
+    state: State
+    actor: str
+    #: The message's creation time, and a digest of its arguments.
+    created: float
+    digest: str
+    token: int
+    #: Empty where the record's key is the message id.
+    message_id: str = ""
+    attempt: int = 0
+    stalls: int = 0
+    #: The runs so far, but only if one of them did not complete.
+    story: tuple[PastRun, ...] = ()
+    #: The prefix of its steps' names, if it has any.
+    steps: str = ""
+    #: The key of the pointer for its idempotency key.
+    shared: str = ""
+
+    #: The lease that it is held under. Empty once it is settled.
+    lease: str = ""
+    #: The delivery that was granted the latest run, and the one that has to settle the record.
+    run: str = ""
+    holder: str = ""
+    #: The holder's lease TTL, its host and pid, and when the run started on its clock.
+    ttl: int = 0
+    worker: str = ""
+    started: int = 0
+    last: bool = False
+    #: A copy is on its way, and whoever gets it may claim the job at once.
+    queued: bool = False
+    #: Tells this sending of the message from any other, in the identities of its follow-ups.
+    origin: str = ""
+    #: The broker's ids of the deliveries that claimed it.
+    seen: tuple[str, ...] = ()
+
+    #: Milliseconds that it is kept once settled.
+    keep: int = 0
+    error: dict[str, Any] | None = None
+    skipped: bool = False
+    #: The message was marked as failed before its follow-ups began.
+    doomed: bool = False
+    #: Counting its barrier has begun.
+    counted: bool = False
+    retrying: bool = False
+    #: The nonces of its copies in the dead-letter queue.
+    buried: tuple[str, ...] = ()
+
+    body: bytes = b""
+    result: bytes = b""
+
+
+class Pointer(NamedTuple):
+    """A row that leads to a job's record, from a message id or from an idempotency key."""
+
+    key: str
+    digest: str = ""
+
+
+_FIELDS = Entry._fields.index("body")
+_KEEP = Entry._fields.index("keep")
+_BLANK = Entry(State.RUNNING, "", 0, "", 0)
+_REQUIRED = len(Entry._fields) - len(Entry._field_defaults)
+_to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+
+def encode(entry: Entry | Pointer) -> bytes:
+    if isinstance(entry, Pointer):
+        return FORMAT + b">" + _to_json(entry).encode()
+    # Defaults are left off the end. Nothing rewrites a settled completion, so it needs no `keep`.
+    end = _KEEP if entry.state is State.COMPLETED and not (entry.lease or entry.buried) else _FIELDS
+    while end > _REQUIRED and not entry[end - 1]:
+        end -= 1
+    head = FORMAT + _to_json(entry[:end]).encode()
+    if entry.body or entry.result:
+        return b"%b\n%d\n%b%b" % (head, len(entry.body), entry.body, entry.result)
+    return head
+
+
+def decode(data: bytes) -> Entry | Pointer | None:
+    """None if the data is damaged or in a format that this release does not know."""
+    try:
+        if data[:2] == FORMAT + b">":
+            return Pointer(*map(str, json.loads(data[2:])))
+        head, size, blobs = data.split(b"\n", 2) if b"\n" in data else (data, b"0", b"")
+        state, *fields = json.loads(head[1:])
+        if data[:2] != FORMAT + b"[" or not 0 <= int(size) <= len(blobs):
+            return None
+        entry = Entry(State(state), *fields[: _FIELDS - 1])
+        entry = entry._replace(
+            story=tuple(PastRun(*run) for run in entry.story),
+            seen=tuple(entry.seen),
+            buried=tuple(entry.buried),
+            body=blobs[: int(size)],
+            result=blobs[int(size) :],
+        )
+    except (ValueError, TypeError, RecursionError):
+        return None
+    kinds: dict[type, Any] = {type(None): (dict, type(None)), int: (int, float)}
+    typed = (isinstance(a, kinds.get(type(b), type(b))) for a, b in zip(entry, _BLANK, strict=True))
+    return entry if all(typed) else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Record:
+    """What the fence knows of a job."""
+
+    message_id: str
+    actor_name: str
+    #: running, interrupted, waiting, completed, failed, stopped or stalled.
+    state: str
+    #: Whether its follow-ups are done.
+    settled: bool
+    dead_lettered: bool
+    #: The number of retries before its latest run.
+    attempt: int
+    token: int
+    stalls: int
+    #: None also if the result was not kept.
+    result: Any = field(repr=False)
+    #: The exception's type and text.
+    error: str | None = field(repr=False)

@@ -1,0 +1,308 @@
+"""Every rule about a job, as pure functions from a record to the next. docs/how-it-works.md has the table.
+
+A function that returns None writes nothing.
+"""
+
+from __future__ import annotations
+
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+from .identity import Job
+from .outcome import NOT_KEPT
+from .record import FINISHED, Entry, PastRun, Pointer, State
+
+DIGEST_LENGTH = 12
+MAX_SETTLED_RESULT = 1024
+#: How many past runs, and how many ids of copies, a record remembers.
+MEMORY = 20
+STALLED_TEXT = "job stalled more than allowable limit"
+STALLED_ERROR = {
+    "module": "dramatiq_fence.errors",
+    "type": "JobStalled",
+    "text": STALLED_TEXT,
+    "attributes": {},
+}
+_LASTING = Entry._fields.index("lease")
+
+
+class Policy(NamedTuple):
+    max_stalls: int
+    #: None where Retries does not go by this number.
+    max_retries: int | None
+    record_ttl: int
+    clock_tolerance: int
+    #: The key of the pointer for the job's idempotency key, if it has one.
+    shared: str = ""
+
+
+class Claimant(NamedTuple):
+    #: Random, and new for each delivery.
+    id: str
+    lease: str
+    ttl: int
+    worker: str
+    now: int
+
+
+class Action(Enum):
+    RUN = auto()
+    #: Enqueue a delayed copy, then ack.
+    DEFER = auto()
+    #: Send the recorded outcome through the follow-ups.
+    REPLAY = auto()
+    #: Fail with JobStalled.
+    CONDEMN = auto()
+    ACK = auto()
+    #: Nack, so that the dead-letter queue has a copy, and do nothing else.
+    BURY = auto()
+
+
+class Decision(NamedTuple):
+    action: Action
+    entry: Entry | None = None
+    #: Why the record that was found does not count.
+    rejected: str = ""
+
+
+def decide(
+    entry: Entry | None,
+    job: Job,
+    policy: Policy,
+    me: Claimant,
+    *,
+    holder_gone: bool = False,
+    in_dead_letters: bool = False,
+) -> Decision:
+    """What to do with a delivery. `holder_gone`: `takeover_delay` has run out."""
+    if entry is None:
+        return Decision(Action.RUN, _start(job, policy, me))
+    if entry.holder == me.id:
+        # Our own claim, whose reply was lost, and which a rescuer has touched since.
+        action = Action.REPLAY if entry.state in FINISHED else Action.RUN
+        return Decision(action, _held_by(me, job, entry))
+    if reason := mismatch(entry, job, policy.clock_tolerance):
+        if entry.lease:
+            return Decision(Action.DEFER, rejected=reason)
+        return Decision(Action.RUN, _start(job, policy, me)._replace(token=entry.token + 1), reason)
+
+    if entry.buried:
+        if may_be_replay(entry, job) and (not job.nonce or job.nonce in entry.buried):
+            return Decision(Action.RUN, _restart(entry, job, policy, me, stalls=0), "failed")
+        if in_dead_letters:
+            return Decision(Action.ACK)
+        buried = entry._replace(buried=_with(entry.buried, job.nonce), seen=_with(entry.seen, job.copy_id))
+        return Decision(Action.BURY, buried)
+    if (entry.state is State.FAILED or entry.retrying) and job.attempt > entry.attempt:
+        return Decision(Action.RUN, _restart(entry, job, policy, me, entry.stalls), "other-attempt")
+    if not entry.lease or job.attempt < entry.attempt:
+        return Decision(Action.ACK)
+
+    if not (holder_gone or entry.queued):
+        return Decision(Action.DEFER)
+    if entry.state in FINISHED:
+        return Decision(Action.REPLAY, _held_by(me, job, entry))
+    if entry.state is State.WAITING:
+        return Decision(Action.RUN, _restart(entry, job, policy, me, entry.stalls))
+    end = "interrupted" if entry.state is State.INTERRUPTED else "lost"
+    lost = entry._replace(story=_story(entry, end), stalls=entry.stalls + 1)
+    if entry.last:
+        condemned = lost._replace(state=State.STALLED, error=STALLED_ERROR, doomed=True)
+        return Decision(Action.CONDEMN, _held_by(me, job, condemned))
+    return Decision(Action.RUN, _restart(lost, job, policy, me, lost.stalls)._replace(origin=entry.origin))
+
+
+def mismatch(entry: Entry, job: Job, clock_tolerance: int) -> str:
+    """Why the record is another job's, or "" if it is this one's."""
+    if job.derived or (entry.created == job.created and entry.actor == job.actor):
+        return ""
+    if entry.actor != job.actor or entry.digest != job.digest[:DIGEST_LENGTH]:
+        return "id-mismatch"
+    return "older-than-job" if abs(job.created - entry.created) > clock_tolerance else ""
+
+
+def may_be_replay(entry: Entry, job: Job) -> bool:
+    """Whether somebody may have sent the finished job again, as against the broker delivering it again."""
+    return entry.state in FINISHED and not job.redelivered and not (job.copy_id and job.copy_id in entry.seen)
+
+
+def takeover_delay(entry: Entry, *, missing: bool, seen_for: float, in_touch: float) -> float:
+    """Milliseconds until a record may be taken from a lease that has been seen dead for `seen_for`.
+
+    The holder may be alive. After an outage that hit everybody it gets a TTL to report. If the store's clock
+    jumped it finds out at its next renewal. If the lease is missing, it may trust it for a whole TTL yet.
+    """
+    if entry.last and entry.state is State.RUNNING:
+        return max(entry.ttl - seen_for, 2 * entry.ttl - in_touch)
+    return max(entry.ttl * (1 if missing else 0.4) - seen_for, entry.ttl - in_touch)
+
+
+def _start(job: Job, policy: Policy, me: Claimant, stalls: int = 0) -> Entry:
+    out_of_retries = policy.max_retries is not None and job.attempt + stalls >= policy.max_retries
+    return Entry(
+        State.RUNNING,
+        job.actor,
+        job.created,
+        job.digest[:DIGEST_LENGTH],
+        token=1,
+        message_id="" if job.message_id == job.key else job.message_id,
+        attempt=job.attempt,
+        stalls=stalls,
+        shared=policy.shared,
+        lease=me.lease,
+        run=me.id,
+        holder=me.id,
+        ttl=me.ttl,
+        worker=me.worker,
+        started=me.now,
+        last=stalls >= policy.max_stalls or out_of_retries,
+        origin=job.copy_id or me.id,
+        seen=(job.copy_id,) if job.copy_id else (),
+        keep=policy.record_ttl,
+        body=job.body,
+    )
+
+
+def _restart(entry: Entry, job: Job, policy: Policy, me: Claimant, stalls: int) -> Entry:
+    return _start(job, policy, me, stalls)._replace(
+        created=entry.created,
+        token=entry.token + 1,
+        story=entry.story,
+        steps=entry.steps,
+        seen=_with(entry.seen, job.copy_id),
+    )
+
+
+def _held_by(me: Claimant, job: Job, entry: Entry) -> Entry:
+    seen = _with(entry.seen, job.copy_id)
+    return entry._replace(holder=me.id, lease=me.lease, ttl=me.ttl, queued=False, seen=seen)
+
+
+def _with(items: tuple[str, ...], item: str) -> tuple[str, ...]:
+    # The first stays: it is the sender's own copy, the one that has no nonce.
+    return items if item in items else (*items[:1], *items[1:][2 - MEMORY :], item)
+
+
+def _story(entry: Entry, end: str) -> tuple[PastRun, ...]:
+    earlier = tuple(run for run in entry.story[1 - MEMORY :] if run.token != entry.token)
+    return (*earlier, PastRun(entry.token, entry.attempt, entry.worker, entry.started, end))
+
+
+def holds(entry: Entry | None, delivery: str) -> bool:
+    return entry is not None and entry.holder == delivery
+
+
+def owns_run(entry: Entry | None, delivery: str) -> bool:
+    """Whether no newer run has been granted. A run that was reported stalled still owns its job."""
+    return entry is not None and entry.run == delivery
+
+
+def adopt(entry: Entry, delivery: str, lease: str) -> Entry | None:
+    """Put a record that nobody took over under the holder's present lease."""
+    if entry.holder != delivery:
+        return None
+    return entry if entry.lease == lease and not entry.queued else entry._replace(lease=lease, queued=False)
+
+
+def rescue(entry: Entry, lease: str, ttl: int) -> Entry:
+    """The rescuer answers for the copy that it is about to enqueue."""
+    return entry._replace(lease=lease, ttl=ttl, queued=True)
+
+
+def give_up(entry: Entry, delivery: str, state: State) -> Entry | None:
+    """Hand the job to the next copy. An outcome that was recorded meanwhile stands."""
+    if entry.holder != delivery:
+        return None
+    return entry._replace(state=state if entry.state is State.RUNNING else entry.state, queued=True)
+
+
+def awaits_report(entry: Entry | None, done: Entry) -> bool:
+    """Whether a late success has to wait, so that the report of the stall does not come after it."""
+    if entry is None or entry.run != done.run:
+        return False
+    return entry.state is State.STALLED and bool(entry.lease) and done.state is State.COMPLETED
+
+
+def finish(entry: Entry, done: Entry) -> Entry | None:
+    """Record the outcome that `done` has. It is fenced by run, not by time."""
+    if entry.run != done.run or awaits_report(entry, done):
+        return None
+    if entry.state is State.STALLED:
+        if done.state is not State.COMPLETED:
+            return None
+        entry = entry._replace(lease=done.lease, ttl=done.ttl, origin=done.origin, keep=done.keep, buried=())
+    elif entry.state is not State.RUNNING:
+        # Recorded already, from the journal or in the job's own transaction.
+        if entry.holder != done.holder:
+            return None
+        return entry._replace(result=done.result or entry.result) if done.state is entry.state else entry
+    incident = entry.story or done.state is not State.COMPLETED
+    return entry._replace(
+        state=done.state,
+        holder=done.holder,
+        shared=done.shared,
+        error=done.error,
+        skipped=done.skipped,
+        doomed=done.doomed,
+        result=done.result,
+        story=_story(entry, done.state.label) if incident else (),
+    )
+
+
+def send_on(entry: Entry, run: str, done: Entry) -> Entry | None:
+    """Record an outcome from the journal. It is settled already if its run went on without the store."""
+    if not done.lease:
+        return done if entry.holder == run else None
+    return finish(entry, done) if entry.state in (State.RUNNING, State.STALLED) else None
+
+
+def begin_count(entry: Entry, delivery: str) -> Entry | None:
+    return entry._replace(counted=True) if entry.holder == delivery else None
+
+
+def settle(
+    entry: Entry, delivery: str, *, buried: str | None = None, retrying: bool = False, outlive: int = 0
+) -> Entry | None:
+    """The follow-ups are done. `buried`: the nonce of the copy that is about to be dead-lettered."""
+    if entry.holder != delivery:
+        return None
+    keep_result = entry.shared or len(entry.result) <= MAX_SETTLED_RESULT
+    lasting: Any = entry[:_LASTING]
+    settled = Entry(*lasting)._replace(
+        keep=entry.keep + outlive,
+        result=entry.result if keep_result else NOT_KEPT,
+    )
+    if entry.state is State.COMPLETED and buried is None:
+        return settled
+    # A stalled job keeps its run, for a late success, and its body, for an operator's retry.
+    stalled = entry.state is State.STALLED
+    return settled._replace(
+        run=entry.run if stalled else "",
+        worker=entry.worker,
+        started=entry.started,
+        body=entry.body if stalled else b"",
+        seen=entry.seen,
+        error=entry.error,
+        retrying=retrying,
+        buried=() if buried is None else (buried,),
+    )
+
+
+class Sharing(Enum):
+    TAKE = auto()
+    WAIT = auto()
+    REUSE = auto()
+    CONFLICT = auto()
+
+
+def share(pointer: Pointer | None, owner: Entry | None, job: Job, shared: str) -> Sharing:
+    """What a send does about its idempotency key. `owner` is the record that the key's pointer leads to."""
+    if pointer is None or pointer.key == job.key or owner is None or owner.shared != shared:
+        return Sharing.TAKE
+    completed = owner.state is State.COMPLETED and not owner.buried
+    if not (completed or owner.lease or owner.retrying):
+        return Sharing.TAKE
+    if pointer.digest != job.digest:
+        return Sharing.CONFLICT
+    # An unsettled completion may still get its result: the job's own transaction records it early.
+    return Sharing.REUSE if completed and not owner.lease else Sharing.WAIT

@@ -1,0 +1,137 @@
+"""The application that test workers run: actors that follow a script and note what they do.
+
+A script is a list of steps such as ["gate", "go"]. `job("a", first, second)` follows `first` on its
+first run and `second` on every later one.
+"""
+
+import asyncio
+import ctypes
+import json
+import os
+import signal
+import time
+from dataclasses import asdict
+
+import dramatiq
+from dramatiq.middleware import AsyncIO, CurrentMessage, GroupCallbacks, SkipMessage, default_middleware
+from dramatiq.rate_limits import backends as limiter_backends
+from dramatiq.results import Results
+from dramatiq.results import backends as result_backends
+
+from dramatiq_fence import Fence, LeaseLost, current_attempt
+
+from .notes import Notes
+
+CONFIG = "FENCE_TEST_APP"
+
+
+class Declined(Exception):
+    """Is in the actors' `throws`."""
+
+
+def make_broker(config):
+    url, options = config["broker_url"], config.get("broker", {})
+    # On Dramatiq 1 every worker would start an exporter on one fixed port.
+    middleware = [kind() for kind in default_middleware if kind.__name__ != "Prometheus"]
+    if url.startswith("amqp"):
+        from dramatiq.brokers.rabbitmq import RabbitmqBroker
+
+        return RabbitmqBroker(url=url, middleware=middleware, **{"confirm_delivery": True, **options})
+    from dramatiq.brokers.redis import RedisBroker
+
+    return RedisBroker(url=url, middleware=middleware, **options)
+
+
+def build(config):
+    """`config` is what Fleet puts together."""
+    notes = Notes(config["folder"])
+    broker = make_broker(config)
+    broker.add_middleware(AsyncIO())
+    broker.add_middleware(CurrentMessage())
+    broker.add_middleware(Results(backend=result_backends.RedisBackend(url=config["results_url"])))
+    broker.add_middleware(GroupCallbacks(limiter_backends.RedisBackend(url=config["results_url"])))
+    if config["fence"] is not None:
+        fence = Fence(listeners=[lambda event: notes.add("event", **asdict(event))], **config["fence"])
+        broker.add_middleware(fence, before=type(broker.middleware[0]) if config.get("fence_first") else None)
+    declare_actors(broker, notes)
+    return broker
+
+
+def declare_actors(broker, notes):
+    def begin(name, scripts):
+        attempt = current_attempt()
+        about = {"token": attempt.token, "stalls": attempt.stalls, "last": attempt.is_last} if attempt else {}
+        earlier = notes.count("start", name) if len(scripts) > 1 else 0
+        notes.add("start", name, **about)
+        return scripts[min(earlier, len(scripts) - 1)] if scripts else []
+
+    def pay(name, step):
+        notes.add("paid", name, step=step)
+        return f"{step} of {name}"
+
+    def act(name, verb, *args):
+        if verb == "gate":
+            while not notes.gate_is_open(args[0]):
+                time.sleep(0.01)
+        elif verb == "sleep":
+            time.sleep(args[0])
+        elif verb == "gil":
+            ctypes.PyDLL(None).usleep(int(args[0] * 1e6))
+        elif verb == "die":
+            os.kill(os.getpid(), signal.SIGKILL)
+        elif verb == "raise":
+            raise {"declined": Declined, "skip": SkipMessage}.get(args[0], RuntimeError)(args[0])
+        elif verb == "again":
+            broker.enqueue(CurrentMessage.get_current_message(), delay=args[0])
+        elif verb == "step":
+            notes.add("got", name, value=current_attempt().step(args[0], pay, name, args[0]))
+        else:
+            raise ValueError(verb)
+
+    def actor(fn, **options):
+        return dramatiq.actor(fn, broker=broker, **options)
+
+    def job(name, *scripts):
+        try:
+            for step in begin(name, scripts):
+                act(name, *step)
+        except LeaseLost:
+            notes.add("interrupted", name)
+            raise
+        notes.add("end", name)
+        return f"{name} by {os.getpid()}"
+
+    async def async_job(name, *scripts):
+        try:
+            for step in begin(name, scripts):
+                while step[0] == "gate" and not notes.gate_is_open(step[1]):
+                    await asyncio.sleep(0.01)
+                act(name, *step)
+        except LeaseLost:
+            await asyncio.sleep(0.05)
+            notes.add("interrupted", name)
+            raise
+        notes.add("end", name)
+        return f"{name} by {os.getpid()}"
+
+    def succeeded(message, result):
+        notes.add("on_success", message["args"][0], result=result)
+
+    def failed(message, error):
+        notes.add("on_failure", message["args"][0], **error)
+
+    def exhausted(message, counts):
+        notes.add("on_retry_exhausted", message["args"][0], **counts)
+
+    def mark(name, *values):
+        notes.add("mark", name, values=values)
+
+    for fn in (succeeded, failed, exhausted, mark):
+        actor(fn)
+    for fn in (job, async_job):
+        callbacks = {"on_success": "succeeded", "on_failure": "failed"}
+        actor(fn, store_results=True, throws=(Declined,), min_backoff=50, max_backoff=100, **callbacks)
+
+
+def setup():
+    dramatiq.set_broker(build(json.loads(os.environ[CONFIG])))
