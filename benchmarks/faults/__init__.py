@@ -1,0 +1,1 @@
+"""Black-box fault drills. docs/faults.md has the method and the results."""

@@ -1,0 +1,82 @@
+"""Run fault drills against plain Dramatiq, the usual recipe and the fence, and print a Markdown table.
+
+The exit code is 1 if the fence fails a drill, or if a fault could not be staged.
+"""
+
+from __future__ import annotations
+
+import argparse
+import multiprocessing
+import shlex
+import sys
+from concurrent.futures import ProcessPoolExecutor, as_completed
+
+from . import report, storm
+from .drills import DRILLS
+from .rig import STORES, VARIANTS
+from .trials import STORM, Column, Result, Trial, perform
+
+COMMAND = "python -m benchmarks.faults"
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)
+
+
+def parse(arguments: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog=COMMAND, description=__doc__)
+    add, names = parser.add_argument, [*DRILLS, STORM]
+    add("--drill", nargs="+", choices=names, default=names, metavar="NAME", help=f"of: {', '.join(names)}")
+    add("--variant", nargs="+", choices=VARIANTS, default=VARIANTS, help="default: all")
+    add("--store", nargs="+", choices=STORES, default=["redis"], help="the fence's; default: redis")
+    add("--seeds", type=positive, default=1, metavar="N", help="how many storms; default: 1")
+    add("--first-seed", type=int, default=1, metavar="N", help="default: 1")
+    add("--jobs", type=positive, default=storm.JOBS, metavar="N", help="per storm; default: %(default)s")
+    add("--parallel", type=positive, default=1, metavar="N", help="how many at a time; default: 1")
+    add("--write-docs", action="store_true", help="put the results into docs/faults.md as well")
+    return parser.parse_args(arguments)
+
+
+def run_all(trials: list[Trial], jobs: int, parallel: int) -> list[Result]:
+    results = []
+    # Processes, since each trial's proxies are threads that would otherwise share one GIL.
+    pool = ProcessPoolExecutor(parallel, multiprocessing.get_context("spawn"))
+    try:
+        for future in as_completed([pool.submit(perform, trial, jobs) for trial in trials]):
+            results.append(result := future.result())
+            said = report.verdict(result.outcome, result.staged).replace("**", "")
+            print(f"[{len(results)}/{len(trials)}] {result.trial.title}: {said}", file=sys.stderr)
+            for line in () if result.acceptable else result.outcome.details:
+                print(f"    {line}", file=sys.stderr)
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return results
+
+
+def main(arguments: list[str]) -> int:
+    chosen = parse(arguments)
+    drills = list(dict.fromkeys(chosen.drill))
+    columns = [Column(variant) for variant in VARIANTS if variant in chosen.variant and variant != "fence"]
+    columns += [
+        Column("fence", store) for store in STORES if store in chosen.store and "fence" in chosen.variant
+    ]
+    trials = [
+        Trial(drill, column, seed)
+        for drill in drills
+        for seed in range(chosen.first_seed, chosen.first_seed + (chosen.seeds if drill == STORM else 1))
+        for column in columns
+        if drill == STORM or not DRILLS[drill].why_not(*column)
+    ]
+    print(f"Running {len(trials)}, {chosen.parallel} at a time.", file=sys.stderr)
+    results = run_all(trials, chosen.jobs, chosen.parallel)
+    text = report.tables(drills, columns, results)
+    print(text)
+    if chosen.write_docs:
+        report.write_docs(f"{COMMAND} {shlex.join(arguments)}", report.machine(columns), text)
+    return 0 if all(result.acceptable for result in results) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,210 @@
+"""Judging a storm: whatever differs from a quiet run needs a fault and a documented limit to explain it."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from itertools import combinations, zip_longest
+from typing import NamedTuple
+
+from .app import MAX_RETRIES
+from .rig import TTL
+from .runs import Run
+from .timeline import Timeline
+
+MAX_STALLS = 3
+#: Seconds before a fault in which an outcome may have reached neither the store nor the journal.
+JUST_BEFORE = 0.3
+#: Seconds after a fault in which a worker may not have reconnected, or stopped its stale runs.
+JUST_AFTER = TTL / 2
+#: A lease is trusted for 0.9 TTLs and renewed every third, and a failed renewal is repeated after 0.1.
+SHORTEST_LAPSE = (0.9 - 1 / 3 - 0.1) * TTL
+#: Nobody takes a job over before they have been in touch with the store for a TTL.
+SHORTEST_TAKEOVER = TTL
+
+KILLED = "killed while it ran"
+KILLED_AS_IT_ENDED = "killed as it ended"
+INTERRUPTED = "interrupted after a lost lease"
+STAYED_AWAY = "ended on a host that stayed cut off or frozen"
+OVERLAP = "frozen, and overlapped until it woke"
+STALLED = "last attempt lost, and reported stalled"
+
+
+@dataclass
+class Job:
+    """What was sent, or what has to follow from it."""
+
+    name: str
+    sent: float = 0
+    #: How many of its attempts raise.
+    fails: int = 0
+    max_retries: int = MAX_RETRIES
+    on_success: bool = False
+    stores_result: bool = False
+    next: Job | None = None
+
+
+class Finding(NamedTuple):
+    kind: str
+    job: str
+    why: str
+
+
+class Audit:
+    """`results` has, by job, the id of the run whose result is stored, or the stored exception's type."""
+
+    def __init__(
+        self, jobs: list[Job], runs: dict[str, list[Run]], results: dict[str, str | None], timeline: Timeline
+    ) -> None:
+        self.findings: list[Finding] = []
+        self.explained: Counter[str] = Counter()
+        self._runs = {name: its_runs for name, its_runs in runs.items() if its_runs}
+        self._results = results
+        self._timeline = timeline
+        self._unexpected = set(self._runs)
+        for job in jobs:
+            self._check(job)
+        for name in sorted(self._unexpected):
+            kind = "false failure" if "/on_failure/" in name else "stray follow-up"
+            self._find(kind, name, "nothing that its job did calls for it")
+
+    def _find(self, kind: str, job: str, why: str) -> None:
+        self.findings.append(Finding(kind, job, why))
+
+    def _check(self, job: Job, parent: Run | None = None) -> None:
+        runs = self._runs.get(job.name, [])
+        self._unexpected.discard(job.name)
+        report = self._runs.get(f"{job.name}/on_failure/JobStalled")
+        if not runs and not report:
+            self._find("missing follow-up" if "/" in job.name else "lost job", job.name, "it never ran")
+            return
+        if parent and any(run.given != parent.id for run in runs):
+            self._find("wrong result", job.name, "it was handed the result of a superseded run")
+        self._check_overlaps(runs)
+
+        attempts = defaultdict(list)
+        for run in runs:
+            attempts[run.attempt].append(run)
+        losses, newest = 0, None
+        for attempt in range(min(job.fails, job.max_retries) + 1):
+            its_runs = attempts.pop(attempt, [])
+            losses += self._check_reruns(job, its_runs, losses)
+            newest = its_runs[-1] if its_runs else None
+            failure = Job(f"{job.name}/on_failure/{attempt}", job.sent)
+            # A failure that came after the report of a stall is refused.
+            if not newest or newest.ending != "raise" or (report and failure.name not in self._runs):
+                break
+            self._check(failure)
+            if attempt == job.max_retries:
+                self._check_result(job, "Planned")
+                report = newest = None
+        else:
+            self._check_strays(job, attempts)
+            return
+        self._check_strays(job, attempts)
+
+        if report:
+            self._check(Job(report[0].job, job.sent))
+            self._check_stall(job, attempt, newest, losses, report[0].start)
+        if newest and newest.ending == "end" and not (report and self._outcome_died(job, newest)):
+            self._check_success(job, newest)
+        elif report:
+            self._check_result(job, "JobStalled")
+        else:
+            self._find("lost job", job.name, f"attempt {attempt} never ended, and nothing was reported")
+
+    def _check_strays(self, job: Job, attempts: dict[int, list[Run]]) -> None:
+        for attempt in attempts:
+            self._find("unexplained rerun", job.name, f"attempt {attempt} follows no failure")
+
+    def _check_success(self, job: Job, run: Run) -> None:
+        self._check_result(job, run.id)
+        if job.on_success:
+            self._check(Job(f"{job.name}/on_success", job.sent), run)
+        if job.next:
+            self._check(job.next, run)
+
+    def _check_result(self, job: Job, expected: str) -> None:
+        if job.stores_result and (found := self._results.get(job.name)) != expected:
+            self._find("wrong result" if found else "missing result", job.name, f"{found}, not {expected}")
+
+    def _check_reruns(self, job: Job, runs: list[Run], losses: int) -> int:
+        """Of one attempt. Returns how many runs were replaced."""
+        kind = "doubled follow-up" if "/" in job.name else "unexplained rerun"
+        for earlier, (run, rerun) in enumerate(zip_longest(runs, runs[1:]), losses):
+            last = _is_last(job, run.attempt, earlier)
+            if last and (rerun or run.ending == "LeaseLost"):
+                self._find(kind, job.name, f"run {run.id} was a last attempt, yet did not stand")
+            elif rerun and (limit := self._why_lost(run, rerun.start, self._hid_a_run(job, run, rerun))):
+                self.explained[limit] += 1
+            elif rerun:
+                self._find(kind, job.name, f"no fault explains the loss of run {run.id}")
+        return max(0, len(runs) - 1)
+
+    def _hid_a_run(self, job: Job, run: Run, rerun: Run) -> bool:
+        """Whether a run between these two was granted to a worker that was lost before it noted a start."""
+        return rerun.stalls > run.stalls + 1 and self._losses(job, rerun.start) >= rerun.stalls
+
+    def _losses(self, job: Job, until: float) -> int:
+        return self._timeline.losses(job.sent, until, SHORTEST_LAPSE)
+
+    def _why_lost(self, run: Run, replaced: float, maybe_sooner: bool) -> str:
+        """The limit that lets this run be taken from its worker at that time, or ""."""
+        killed = self._timeline.kills.get(run.pid, math.inf)
+        if not run.ending:
+            return KILLED if killed < math.inf else ""
+        if killed - run.stop < JUST_BEFORE:
+            return KILLED_AS_IT_ENDED
+        for away in self._timeline.absences(run.pid):
+            if run.interrupted:
+                lapsed = away.start + SHORTEST_LAPSE
+                if lapsed <= away.end and lapsed <= run.stop <= away.end + JUST_AFTER:
+                    return INTERRUPTED
+            elif (
+                away.start - JUST_BEFORE <= run.stop
+                and (replaced <= away.end + JUST_AFTER or maybe_sooner)
+                and run.start <= away.end + JUST_AFTER
+                and self._timeline.store_was_up(away.start, min(replaced, away.end + JUST_AFTER))
+                >= SHORTEST_TAKEOVER
+            ):
+                return STAYED_AWAY
+        return ""
+
+    def _check_stall(self, job: Job, attempt: int, run: Run | None, losses: int, reported: float) -> None:
+        # A run that was lost before it noted a start leaves no trace but the fault.
+        needed = 1 + max(0, min(MAX_STALLS, job.max_retries - attempt))
+        was_last = run is not None and _is_last(job, attempt, max(losses, run.stalls))
+        if self._losses(job, reported) < needed:
+            self._find("false failure", job.name, f"JobStalled takes {needed} lost workers")
+        elif run and not self._why_lost(run, reported, maybe_sooner=True):
+            self._find("false failure", job.name, f"JobStalled, but no fault took run {run.id} away")
+        elif run and was_last and run.ending == "LeaseLost":
+            self._find("false failure", job.name, f"the last attempt, run {run.id}, was interrupted")
+        else:
+            self.explained[STALLED] += 1
+
+    def _outcome_died(self, job: Job, run: Run) -> bool:
+        """Whether the report of a stall stands although the run ended, because its success was never kept."""
+        followed = any(name in self._runs for name in (f"{job.name}/on_success", f"{job.name}/next"))
+        superseded = not _is_last(job, run.attempt, run.stalls)
+        died = self._timeline.kills.get(run.pid, math.inf) - run.stop < JUST_BEFORE
+        return (died or superseded) and not followed
+
+    def _check_overlaps(self, runs: list[Run]) -> None:
+        for stale, newer in combinations(runs, 2):
+            stop = min(self._stop(stale), self._stop(newer))
+            if stop <= max(stale.start, newer.start):
+                continue
+            freezes = self._timeline.freezes(stale.pid)
+            if any(span.start < newer.start and stop <= span.end + JUST_AFTER for span in freezes):
+                self.explained[OVERLAP] += 1
+            else:
+                self._find("unexplained overlap", stale.job, f"runs {stale.id} and {newer.id}")
+
+    def _stop(self, run: Run) -> float:
+        return min(run.stop, self._timeline.kills.get(run.pid, math.inf))
+
+
+def _is_last(job: Job, attempt: int, stalls: int) -> bool:
+    return stalls >= MAX_STALLS or attempt + stalls >= job.max_retries

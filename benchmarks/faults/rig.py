@@ -1,0 +1,213 @@
+"""What a drill is staged on: servers, and hosts that reach them through links that can be broken."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sqlite3
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, nullcontext
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from dramatiq import Message
+from dramatiq.results import ResultFailure, ResultMissing
+
+from tests.support.fleet import Fleet, WorkerProcess
+from tests.support.notes import wait_until
+from tests.support.proxy import Proxy
+from tests.support.servers import PostgresServer, RedisServer
+
+from .app import TIME_LIMIT
+
+VARIANTS = ("plain", "recipe", "fence")
+STORES = ("redis", "postgres", "sqlite")
+#: Seconds: the lease's TTL, and the broker's heartbeat timeout. Their defaults are equal too.
+TTL = 2.0
+#: Out of a million: the broker looks for dead workers on every command.
+MAINTENANCE_CHANCE = 1_000_000
+#: Seconds without a note after which nothing more is expected. The recipe's lock has expired by then.
+PATIENCE = TIME_LIMIT / 1000 + 5
+BOTH = ("broker", "store")
+
+
+class NotStaged(Exception):
+    """The drill's fault did not happen, so its counts would mean nothing."""
+
+
+class Outcome(NamedTuple):
+    held: bool
+    counted: str
+    details: tuple[str, ...] = ()
+
+
+def prove(happened: object, what: str) -> None:
+    if not happened:
+        raise NotStaged(f"no proof that {what}")
+
+
+class Rig:
+    """`store` is the fence's. The recipe keeps its locks and markers on the broker's Redis."""
+
+    def __init__(self, folder: Path, variant: str, store: str, ttl: float = TTL) -> None:
+        self.folder, self.variant, self.ttl = folder, variant, ttl
+        self.store = store if variant == "fence" else "redis"
+        self.hosts: list[Host] = []
+        self.booting = threading.Lock()
+
+    def __enter__(self) -> Rig:
+        with ExitStack() as stack:
+            self.redis = stack.enter_context(RedisServer(persistent=True))
+            self.store_server = self.redis if self.store == "redis" else None
+            if self.store == "postgres":
+                self.store_server = stack.enter_context(PostgresServer())
+            self.store_url = self.store_server.url if self.store_server else f"sqlite:///{self._database}"
+            ttl = round(self.ttl * 1000)
+            fleet = Fleet(
+                self.folder,
+                self.redis.url,
+                app=f"{__package__}.app",
+                fence={"lease_ttl": ttl, "store": self.store_url} if self.variant == "fence" else None,
+                broker={"heartbeat_timeout": ttl, "maintenance_chance": MAINTENANCE_CHANCE},
+            )
+            self.fleet = stack.enter_context(fleet)
+            self.notes = fleet.notes
+            self.resources = stack.pop_all()
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.resources.close()
+
+    @property
+    def _database(self) -> Path:
+        return self.folder / "fence.db"
+
+    def host(self, *, wait: bool = True, **fence: Any) -> Host:
+        """A new host with a running worker. Keywords are arguments of Fence."""
+        self.hosts.append(host := Host(self, len(self.hosts), fence))
+        host.boot(wait=wait)
+        return host
+
+    @contextmanager
+    def sqlite_locked(self) -> Iterator[None]:
+        """SQLite has no link to cut. It is away while another program holds its write lock."""
+        with closing(sqlite3.connect(self._database, timeout=60, isolation_level=None)) as connection:
+            connection.execute("BEGIN IMMEDIATE")
+            yield
+
+    def freeze_between_writes(self, host: Host) -> None:
+        """A worker that is frozen inside a write to SQLite holds up all others. The storm has that case."""
+        with self.sqlite_locked() if self.store == "sqlite" else nullcontext():
+            host.freeze()
+
+    @contextmanager
+    def outage(self, links: tuple[str, ...] = BOTH) -> Iterator[None]:
+        """Cut these links of every host. Each host heals its own; SQLite is back when the block ends."""
+        with ExitStack() as stack:
+            if self.store == "sqlite" and "store" in links:
+                stack.enter_context(self.sqlite_locked())
+            for host in self.hosts:
+                host.cut(links)
+            yield
+
+    def message(self, name: str, plan: dict[str, Any], **options: Any) -> Message[Any]:
+        """A job with a stored result and both callbacks, unless the options say otherwise."""
+        options = {"store_results": True, "on_success": "succeeded", **options}
+        return self.fleet.broker.get_actor("job").message_with_options(args=(name, plan), **options)
+
+    def send(self, message: Message[Any], delay: int | None = None) -> Message[Any]:
+        self.fleet.broker.enqueue(message, delay=delay)
+        return message
+
+    def result(self, message: Message[Any]) -> str | None:
+        """The id of the run whose result is stored, or the type of the stored exception."""
+        try:
+            return self.fleet.result(message)
+        except ResultMissing:
+            return None
+        except ResultFailure as failure:
+            return str(failure.orig_exc_type)
+
+    def watch_for_redelivery(self) -> Callable[[], bool]:
+        """A test for whether the broker has taken back the messages that are with a worker now."""
+        client = self.fleet.broker.client
+        keys = client.keys("dramatiq:__acks__.*.default")
+        prove(keys, "a worker has fetched the job")
+        return lambda: not client.exists(*keys)
+
+    def settle(self, done: Callable[[], object] = lambda: True) -> None:
+        """Wait until `done`, and the broker has been empty for a TTL; or until nothing happens any more."""
+        size, noted, busy = -1, 0.0, time.monotonic()
+        while True:
+            now = time.monotonic()
+            if size != (size := self.notes.path.stat().st_size if self.notes.path.exists() else 0):
+                noted = busy = now
+            if self.fleet.unacked() or not done():
+                busy = now
+            if now - busy > TTL or now - noted > PATIENCE:
+                return
+            time.sleep(0.05)
+
+
+class Host:
+    """One worker at a time, with its own links and its own journal. SQLite's workers share one journal."""
+
+    worker: WorkerProcess
+
+    def __init__(self, rig: Rig, number: int, fence: dict[str, Any]) -> None:
+        self.number = number
+        self.workers: list[WorkerProcess] = []
+        self._rig = rig
+        self._links = {"broker": rig.resources.enter_context(Proxy(rig.redis.port))}
+        store_url, journal = rig.store_url, "journal"
+        if rig.store_server:
+            self._links["store"] = rig.resources.enter_context(Proxy(rig.store_server.port))
+            store_url, journal = self._links["store"].url(store_url), f"journal-{number}"
+        self._settings = {
+            "broker_url": self._links["broker"].url(rig.redis.url),
+            "recipe_url": store_url if rig.variant == "recipe" else None,
+            "fence": {"store": store_url, "journal": str(rig.folder / journal), **fence},
+        }
+
+    def boot(self, *, wait: bool = True) -> None:
+        with self._rig.booting:
+            self.worker = self._rig.fleet.worker(threads=8, wait=False, **self._settings)
+        self.workers.append(self.worker)
+        if wait:
+            self.wait_ready()
+
+    def wait_ready(self) -> None:
+        prove(self.worker.wait_ready().running, "the worker booted")
+
+    def kill(self) -> None:
+        self.worker.kill()
+        prove(self.worker.main.returncode == -signal.SIGKILL, "SIGKILL ended the worker")
+
+    def freeze(self) -> None:
+        self.worker.freeze()
+        wait_until(lambda: os.waitid(os.P_PID, self.worker.main.pid, os.WSTOPPED | os.WNOHANG), 10, "SIGSTOP")
+
+    def _proxies(self, links: tuple[str, ...]) -> list[Proxy]:
+        return [proxy for name, proxy in self._links.items() if name in links]
+
+    def cut(self, links: tuple[str, ...] = BOTH) -> None:
+        for proxy in self._proxies(links):
+            proxy.cut()
+
+    def silence(self, links: tuple[str, ...] = BOTH) -> None:
+        for proxy in self._proxies(links):
+            proxy.silence()
+
+    def heal(self, links: tuple[str, ...] = BOTH) -> None:
+        for proxy in self._proxies(links):
+            proxy.heal()
+
+    @property
+    def refused(self) -> int:
+        return sum(proxy.refused for proxy in self._links.values())
+
+    @property
+    def dropped_bytes(self) -> int:
+        return sum(proxy.dropped_bytes for proxy in self._links.values())

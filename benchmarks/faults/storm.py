@@ -1,0 +1,221 @@
+"""The storm: seeded faults of every kind, while jobs of every kind are sent."""
+
+from __future__ import annotations
+
+import json
+import random
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from dramatiq import Message, pipeline
+
+from .audit import Audit, Finding, Job
+from .rig import BOTH, TTL, Host, Rig, prove
+from .runs import Run, runs_by_job
+from .timeline import Fault, Timeline
+
+HOSTS = 4
+JOBS = 2000
+SECONDS = 20
+OF_A_WORKER = ("kill", "freeze", "restart")
+OF_A_LINK = ("cut", "silence")
+#: The kinds of job, and their weights.
+MIX = {"bare": 40, "callbacks": 20, "delayed": 12, "piped": 8, "flaky": 8, "at-most-once": 10, "hopeless": 2}
+
+
+class Planned(NamedTuple):
+    kind: str
+    host: int | None
+    at: float
+    seconds: float
+    links: tuple[str, ...]
+
+
+class Damage(NamedTuple):
+    jobs: int
+    faults: int
+    explained: Counter[str]
+    findings: list[Finding]
+    #: For each job with a finding, its runs. Then the faults.
+    details: tuple[str, ...]
+
+
+def schedule(seed: int, seconds: float, store: str) -> list[list[Planned]]:
+    """Lanes of faults that follow each other. Lanes overlap, so a worker may be killed while cut off."""
+    chance = random.Random(f"faults {seed}")
+    of_a_server = ("redis",) if store == "redis" else ("redis", "store")
+
+    def lane(kinds: tuple[str, ...], host: int | None) -> Iterator[Planned]:
+        at = chance.uniform(0.05, 0.45) * seconds
+        while at < seconds - 1:
+            # Either well inside the TTL, which excuses nothing, or past it.
+            length = TTL * (chance.uniform(0.05, 0.2) if chance.random() < 0.3 else chance.uniform(1, 3.5))
+            length = min(length, seconds + TTL - at)
+            links = chance.choice([BOTH, BOTH, ("broker",), ("store",)])
+            yield Planned(chance.choice(kinds), host, at, length, ("broker",) if store == "sqlite" else links)
+            at += length + chance.uniform(0.1, 0.45) * seconds
+
+    while True:
+        lanes = [list(lane(kinds, host)) for host in range(HOSTS) for kinds in (OF_A_WORKER, OF_A_LINK)]
+        lanes.append(list(lane(of_a_server, None)))
+        if {fault.kind for each in lanes for fault in each} == {*OF_A_WORKER, *OF_A_LINK, *of_a_server}:
+            return lanes
+
+
+class Storm:
+    def __init__(self, rig: Rig, seed: int, jobs: int, seconds: float) -> None:
+        self._rig, self._seed, self._size, self._seconds = rig, seed, jobs, seconds
+        self._chance = random.Random(f"jobs {seed}")
+        self._jobs: list[Job] = []
+        self._with_results: list[Message[Any]] = []
+        self._faults: list[Fault] = []
+        # A send that a restart cut short would have to be repeated, and might make a duplicate of its own.
+        self._redis_is_up = threading.Lock()
+        self._over = threading.Event()
+        self._began = 0.0
+
+    def run(self) -> Damage:
+        rig = self._rig
+        for host in [rig.host(wait=False) for _ in range(HOSTS)]:
+            host.wait_ready()
+        lanes = schedule(self._seed, self._seconds, rig.store)
+        self._began = time.time()
+        with ThreadPoolExecutor(len(lanes)) as pool:
+            try:
+                futures = [pool.submit(self._follow, lane) for lane in lanes]
+                self._send_all()
+                for future in futures:
+                    future.result()
+            finally:
+                self._over.set()
+        rig.settle()
+        return self._judge()
+
+    def _wait_until(self, at: float) -> bool:
+        return not self._over.wait(max(0, self._began + at - time.time()))
+
+    def _send_all(self) -> None:
+        for number in range(self._size):
+            self._wait_until(self._seconds * number / self._size)
+            [kind] = self._chance.choices(list(MIX), list(MIX.values()))
+            with self._redis_is_up:
+                self._send(kind, f"{kind}-{number}")
+
+    def _send(self, kind: str, name: str) -> None:
+        job = Job(name, time.time(), on_success=kind != "bare", stores_result=kind != "bare")
+        if kind == "flaky":
+            job.fails = self._chance.randint(1, 2)
+        elif kind == "at-most-once":
+            job.max_retries = 0
+        elif kind == "hopeless":
+            job.fails, job.max_retries = 2, 1
+        message = self._message(job)
+        if kind == "piped":
+            job.next = Job(f"{name}/next", job.sent)
+            job.next.next = Job(f"{name}/next/next", job.sent, stores_result=True)
+            steps = [message, self._message(job.next), self._message(job.next.next)]
+            message = pipeline(steps).messages[0]
+        self._rig.send(message, self._chance.randint(50, 3000) if kind == "delayed" else None)
+        self._jobs.append(job)
+
+    def _message(self, job: Job) -> Message[Any]:
+        [longest] = self._chance.choices([0.02, 0.5, 2 * TTL], [85, 13, 2])
+        plan = {"seconds": self._chance.uniform(0, longest), "fails": job.fails}
+        message = self._rig.message(
+            job.name,
+            {**plan, "returns": bool(job.stores_result or job.next)},
+            max_retries=job.max_retries,
+            store_results=job.stores_result,
+            on_success="succeeded" if job.on_success else None,
+        )
+        if job.stores_result:
+            self._with_results.append(message)
+        return message
+
+    def _follow(self, lane: list[Planned]) -> None:
+        for fault in lane:
+            if self._wait_until(fault.at):
+                host = None if fault.host is None else self._rig.hosts[fault.host]
+                self._faults.append(self._strike(host, fault) if host else self._take_down(fault))
+
+    def _strike(self, host: Host, fault: Planned) -> Fault:
+        start, worker = time.time(), host.worker
+        if fault.kind in OF_A_LINK:
+            (host.cut if fault.kind == "cut" else host.silence)(fault.links)
+            self._over.wait(fault.seconds)
+            host.heal(fault.links)
+            return Fault(fault.kind, host.number, start, time.time(), "store" in fault.links)
+        if fault.kind == "freeze":
+            host.freeze()
+            self._over.wait(fault.seconds)
+            worker.thaw()
+        elif fault.kind == "kill":
+            host.kill()
+            self._over.wait(fault.seconds)
+            host.boot()
+        else:
+            worker.stop(timeout=60)
+            start = time.time()
+            host.boot()
+        return Fault(fault.kind, host.number, start, time.time(), pid=worker.pid)
+
+    def _take_down(self, fault: Planned) -> Fault:
+        rig = self._rig
+        server = rig.redis if fault.kind == "redis" else rig.store_server
+        if server is None:
+            with rig.sqlite_locked():
+                start = time.time()
+                self._over.wait(fault.seconds)
+            return Fault(fault.kind, None, start, time.time())
+        with self._redis_is_up if server is rig.redis else threading.Lock():
+            start, process = time.time(), server.process
+            server.kill()
+            prove(process.returncode is not None, "the server was down")
+            self._over.wait(fault.seconds)
+            server.start()
+            if server is rig.redis:
+                rig.fleet.broker.client.connection_pool.disconnect()
+        return Fault(fault.kind, None, start, time.time(), server is rig.store_server)
+
+    def _judge(self) -> Damage:
+        rig, faults = self._rig, sorted(self._faults, key=lambda fault: fault.start)
+        runs = runs_by_job(rig.notes.all())
+        every_run = [run for its_runs in runs.values() for run in its_runs]
+        prove(any(host.refused for host in rig.hosts), "a link was cut")
+        prove(any(host.dropped_bytes for host in rig.hosts), "a link was silenced")
+        prove(any(r.start < f.start < r.stop for f in faults for r in every_run), "a fault met a running job")
+
+        hosts = {pid: host.number for host in rig.hosts for worker in host.workers for pid in worker.pids}
+        results = {message.args[0]: rig.result(message) for message in self._with_results}
+        (rig.folder / "faults.json").write_text(json.dumps([fault._asdict() for fault in faults], indent=1))
+        audit = Audit(self._jobs, runs, results, Timeline(faults, hosts, reconnect=TTL / 4))
+        findings = audit.findings
+        findings += [Finding("stuck message", "", "it never left the broker")] * rig.fleet.unacked()
+        findings += [Finding("crash", "", "a worker exited") for host in rig.hosts if not host.worker.running]
+
+        details = []
+        for finding in findings[:20]:
+            details.append(f"{finding.kind} {finding.job}: {finding.why}")
+            details += [f"  {self._show(run, hosts)}" for run in runs[finding.job]]
+        for kind, host, start, end, hides_store, _ in faults if findings else ():
+            where = ("" if host is None else f" of host {host}") + ("" if hides_store else ", store in reach")
+            details.append(f"{start - self._began:.2f} to {end - self._began:.2f} s: {kind}{where}")
+        return Damage(len(self._jobs), len(faults), audit.explained, findings, tuple(details))
+
+    def _show(self, run: Run, hosts: dict[int, int]) -> str:
+        return (
+            f"{run.start - self._began:.2f} to {run.stop - self._began:.2f} s: run {run.id}, attempt "
+            f"{run.attempt}, token {run.token}, on host {hosts[run.pid]}: {run.ending or 'no ending'}"
+        )
+
+
+def run(
+    folder: Path, variant: str, store: str, seed: int, jobs: int = JOBS, seconds: float = SECONDS
+) -> Damage:
+    with Rig(folder, variant, store) as rig:
+        return Storm(rig, seed, jobs, seconds).run()

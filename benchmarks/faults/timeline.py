@@ -1,0 +1,65 @@
+"""The faults of a storm as they happened, and when each host was out of touch with the store."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+
+class Fault(NamedTuple):
+    #: kill, freeze, restart, cut, silence, redis or store.
+    kind: str
+    #: None for a server's fault.
+    host: int | None
+    start: float
+    #: After a kill or a restart, this is when the next worker was ready.
+    end: float
+    #: Whether it kept its host, or every host, from the store.
+    hides_store: bool = True
+    pid: int = 0
+
+
+class Span(NamedTuple):
+    start: float
+    end: float
+
+
+def _merged(faults: Iterable[Fault], reconnect: float) -> list[Span]:
+    spans: list[Span] = []
+    for fault in sorted(faults, key=lambda fault: fault.start):
+        if spans and fault.start <= spans[-1].end + reconnect:
+            spans[-1] = Span(spans[-1].start, max(spans[-1].end, fault.end))
+        elif fault.kind != "restart":  # A clean restart may prolong an absence, but excuses nothing itself.
+            spans.append(Span(fault.start, fault.end))
+    return spans
+
+
+class Timeline:
+    """`hosts` maps workers' pids to hosts. Faults less than `reconnect` seconds apart count as one."""
+
+    def __init__(self, faults: list[Fault], hosts: dict[int, int], reconnect: float) -> None:
+        self.faults = faults
+        self.hosts = hosts
+        self.kills = {fault.pid: fault.start for fault in faults if fault.kind == "kill"}
+        self._reconnect = reconnect
+        self._hiding = [fault for fault in faults if fault.hides_store]
+
+    def absences(self, pid: int) -> list[Span]:
+        """When no worker on this one's host could reach the store."""
+        return _merged((f for f in self._hiding if f.host in (None, self.hosts[pid])), self._reconnect)
+
+    def freezes(self, pid: int | None = None) -> list[Span]:
+        frozen = (fault for fault in self.faults if fault.kind == "freeze" and pid in (None, fault.pid))
+        return _merged(frozen, 0)
+
+    def store_was_up(self, start: float, end: float) -> float:
+        """For how many seconds of this time."""
+        outages = _merged((fault for fault in self._hiding if fault.host is None), 0)
+        return end - start - sum(max(0, min(end, down.end) - max(start, down.start)) for down in outages)
+
+    def losses(self, start: float, end: float, longer_than: float) -> int:
+        """How often in this time a worker was killed, or a host's absence began."""
+        one_pid_per_host = {host: pid for pid, host in self.hosts.items()}.values()
+        absences = [span for pid in one_pid_per_host for span in self.absences(pid)]
+        starts = {span.start for span in absences if span.end - span.start > longer_than}
+        return sum(start <= at <= end for at in starts | set(self.kills.values()))
