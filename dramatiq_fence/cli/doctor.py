@@ -1,0 +1,88 @@
+"""Checks of a deployment, each with the fix for what it finds."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+from ..compat import brokers
+from ..errors import IncompatibleStore, StoreError
+from ..stores.base import Finding
+from .app import App
+from .exits import Unavailable
+
+#: A check that could not be made is left out.
+Checks = dict[str, list[Finding]]
+
+
+def examine(app: App) -> Checks:
+    site = app.site
+    return {
+        **_store(app),
+        **_broker(app),
+        "broker_settings": brokers.findings(site.broker),
+        "heartbeat": _heartbeat(site.broker, site.settings.lease_ttl),
+        "journal": _journal(site.journal_folder),
+    }
+
+
+def _store(app: App) -> Checks:
+    try:
+        with app.connect() as session:
+            session.leases()
+            return {"store": [], "schema": [], "store_settings": session.check()}
+    except IncompatibleStore as error:
+        fix = "Install the release of dramatiq-fence that last migrated the store."
+        return {"store": [], "schema": [Finding(str(error), fix)]}
+    except StoreError as error:
+        problem, remedy, _ = str(error).partition(" Have a role that can run")
+        if remedy:
+            fix = f"Run the output of `dramatiq-fence {app.name} migrate --sql` as a role that may."
+            return {"store": [], "schema": [Finding(problem, fix)]}
+        return {"store": [Finding(problem, "Start the store, or correct its address and credentials.")]}
+
+
+def _broker(app: App) -> Checks:
+    broker: Any = app.site.broker
+    if not (brokers.is_redis(broker) or brokers.is_rabbitmq(broker)):
+        return {}
+    try:
+        app.on_broker(lambda: broker.client.ping() if brokers.is_redis(broker) else broker.connection)
+    except Unavailable as error:
+        fix = "Start the broker, or correct its address and credentials."
+        return {"broker": [Finding(error.message, fix)]}
+    return {"broker": []}
+
+
+def _heartbeat(broker: Any, ttl: int) -> list[Finding]:
+    if brokers.is_redis(broker) and ttl > broker.heartbeat_timeout:
+        problem = (
+            f"lease_ttl ({ttl} ms) is longer than the broker's heartbeat_timeout "
+            f"({broker.heartbeat_timeout} ms). A job that the broker takes back from a dead worker is "
+            "deferred until the lease has run out."
+        )
+        return [Finding(problem, f"Lower lease_ttl, or raise heartbeat_timeout to {ttl}.")]
+    if brokers.is_rabbitmq(broker):
+        nodes = broker.parameters if isinstance(broker.parameters, list) else [broker.parameters]
+        if any(node.heartbeat == 0 for node in nodes):
+            problem = (
+                "RabbitMQ's heartbeat is off. The messages that a vanished host had prefetched have no "
+                "record, and wait until the broker notices that the connection is dead."
+            )
+            return [Finding(problem, f"Pass heartbeat={max(ttl // 1000, 5)} to RabbitmqBroker.")]
+    return []
+
+
+def _journal(folder: Path | None) -> list[Finding]:
+    if folder is None:
+        return []
+    # Not by making it: a folder of the operator's own could shut the workers out.
+    nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+    if os.path.isdir(nearest) and os.access(nearest, os.W_OK | os.X_OK):
+        return []
+    problem = (
+        f"The journal folder {str(folder)!r} cannot be written. A job that ends during an outage will run "
+        "again if its worker dies too."
+    )
+    return [Finding(problem, f"Make {str(nearest)!r} a writable folder, or pass another as journal=.")]

@@ -1,0 +1,72 @@
+"""What a delivery would do now. The rules decide, and this puts their decision into words."""
+
+from __future__ import annotations
+
+from .. import rules
+from ..identity import Job
+from ..options import Settings
+from ..record import Entry, State
+from ..rules import Action, Decision
+from .reports import Found, Report, is_live
+
+ACTIONS = {
+    Action.RUN: "run",
+    Action.DEFER: "defer",
+    Action.REPLAY: "follow_up",
+    Action.CONDEMN: "stall",
+    Action.ACK: "ack",
+    Action.BURY: "dead_letter",
+}
+
+
+def decide(found: Found, job: Job, settings: Settings) -> Decision:
+    # The policy shapes the next record only. Whether this run was the last attempt is stored.
+    policy = rules.Policy(settings.max_stalls, None, settings.record_ttl, settings.clock_tolerance)
+    claimant = rules.Claimant("operator", "", settings.lease_ttl, "", 0)
+    return rules.decide(found.seen.entry, job, policy, claimant, holder_gone=not is_live(found.left))
+
+
+def forecast(found: Found, settings: Settings) -> Report:
+    """By kind of delivery. Nothing for a record that cannot be read: a later release may understand it."""
+    entry = found.seen.entry
+    if entry is None:
+        return {}
+    job = Job(found.key, entry.message_id, entry.actor, entry.created, entry.digest, entry.attempt)
+    jobs = {"redelivered": job._replace(redelivered=True), "sent_again": job}
+    if entry.retrying:
+        jobs["retry"] = job._replace(attempt=job.attempt + 1)
+    decisions = {kind: decide(found, job, settings) for kind, job in jobs.items()}
+    return {
+        kind: {"action": ACTIONS[decision.action], "why": _why(decision, entry) + _haste(decision, found)}
+        for kind, decision in decisions.items()
+    }
+
+
+def _why(decision: Decision, entry: Entry) -> str:
+    match decision.action, decision.rejected:
+        case Action.RUN, "failed":
+            return "It was dead-lettered, and whoever sends it again wants it run."
+        case Action.RUN, "other-attempt":
+            return "It is the next attempt after a failure."
+        case Action.RUN, _ if entry.state is State.WAITING:
+            return "It was handed back before it started. It may have to wait for its idempotency key."
+        case Action.RUN, _:
+            return f"Run {entry.token} did not end, and restarts are left. One stall is counted."
+        case Action.DEFER, _:
+            return "A worker with a live lease holds the job."
+        case Action.REPLAY, _:
+            return "The run has ended and its follow-ups have not. They are done without running it again."
+        case Action.CONDEMN, _:
+            return "Its last attempt was lost, so it fails with JobStalled."
+        case Action.BURY, _:
+            return "It was dead-lettered. It does not run, and the dead-letter queue keeps a copy."
+        case _:
+            return f"This attempt is {entry.state.label} and settled, so it does not run again."
+
+
+def _haste(decision: Decision, found: Found) -> str:
+    entry = found.seen.entry
+    if not (entry and entry.lease and not entry.queued and decision.entry and not decision.rejected):
+        return ""
+    wait = rules.takeover_delay(entry, missing=found.left is None, seen_for=0, in_touch=0)
+    return f" A worker first gives the holder up to {wait / 1000:g} s to come back."

@@ -1,0 +1,148 @@
+"""Naming the application, migrate and doctor."""
+
+import os
+import sqlite3
+from contextlib import closing
+
+import psycopg
+import pytest
+
+from tests.support.proxy import Proxy
+from tests.support.server_process import HOST, reserved_port
+from tests.support.servers import RedisServer
+
+from .conftest import Cli, command
+
+TASKS = """
+import dramatiq
+from dramatiq.brokers.stub import StubBroker
+from dramatiq_fence import Fence
+
+print("loading")
+bare, in_memory, broker = StubBroker(), StubBroker(), StubBroker()
+in_memory.add_middleware(Fence())
+broker.add_middleware(Fence("sqlite:///fence.db"))
+dramatiq.set_broker(broker)
+
+def broken():
+    raise RuntimeError("cannot use redis://app:hunter2@db/0")
+"""
+
+
+@pytest.fixture
+def project(tmp_path):
+    (tmp_path / "src").mkdir()
+    (tmp_path / "src" / "tasks.py").write_text(TASKS)
+    return {"env": dict(os.environ), "cwd": tmp_path / "src"}
+
+
+def failed_checks(report):
+    return {name: findings[0] for name, findings in report["checks"].items() if findings}
+
+
+def test_app_is_named_as_for_the_dramatiq_command_and_what_it_prints_stays_out_of_the_json(project, tmp_path):
+    assert command("tasks", "status", "--json", **project).stdout.startswith('{"store": "sqlite:')
+    elsewhere = project | {"cwd": tmp_path}
+    assert "No worker" in command("--path", "src", "tasks:broker", "status", **elsewhere).stdout
+
+
+@pytest.mark.parametrize(
+    ("app", "words"),
+    [
+        ("taks", "No module named 'taks'"),
+        ("tasks:borker", "does not define a 'borker'"),
+        ("tasks:bare", "has no Fence"),
+        ("tasks:in_memory", "in memory"),
+        ("tasks:broken", "RuntimeError: cannot use redis://app:***@db/0"),
+    ],
+)
+def test_a_wrong_app_is_one_line_and_exit_code_2(project, app, words):
+    done = command(app, "status", code=2, **project)
+    assert words in done.stderr.splitlines()[-1]
+    assert done.stdout == ""
+
+
+def test_help_needs_no_application():
+    assert "--force" in command("no_such_module", "forget", "--help").stdout
+
+
+@pytest.mark.parametrize("kind", ["redis", "postgresql"])
+def test_a_store_that_is_down_is_one_line_without_its_password(cli, kind):
+    with reserved_port() as port:
+        down = {"store": f"{kind}://app:hunter2@{HOST}:{port}/0"}
+        done = cli("list", code=5, fence=down)
+        report = cli.json("doctor", code=6, fence=down)
+    assert (done.stdout, len(done.stderr.splitlines())) == ("", 1)
+    assert list(failed_checks(report)) == ["store"]
+    assert "hunter2" not in done.stderr + str(report)
+
+
+def test_a_server_that_never_answers_is_given_up_on(make_fleet):
+    with RedisServer() as server, Proxy(server.port) as proxy:
+        cli = Cli(make_fleet(proxy.url(server.url)))
+        proxy.silence()
+        cli("status", code=5, options=["--timeout", "300"])
+        report = cli.json("doctor", code=6, options=["--timeout", "300"])
+        assert list(failed_checks(report)) == ["store", "broker"]
+        assert proxy.dropped_bytes
+
+
+def test_a_migrated_store_serves_a_worker_and_satisfies_the_doctor(on_each_store):
+    fleet, cli = on_each_store
+    report = cli.json("migrate")
+    assert bool(report["sql"]) is not report["store"].startswith("redis")
+    checks = cli.json("doctor")["checks"]
+    names = ["store", "schema", "store_settings", "broker", "broker_settings", "heartbeat", "journal"]
+    assert checks == {name: [] for name in names}
+    assert not (fleet.folder / "journal").exists()
+    fleet.worker()
+    fleet.send("a")
+    fleet.notes.wait("on_success")
+
+
+def test_the_printed_sql_prepares_postgresql_for_a_role_that_may_not(make_fleet, postgres_url):
+    role = "worker_" + postgres_url.rpartition("/")[2]
+    fleet = make_fleet(fence={"store": postgres_url.replace("postgres@", f"{role}@")})
+    cli = Cli(fleet)
+    with psycopg.connect(postgres_url, autocommit=True) as admin:
+        admin.execute(f"CREATE ROLE {role} LOGIN")
+        cli("migrate", code=5)
+        assert "migrate --sql" in failed_checks(cli.json("doctor", code=6))["schema"]["fix"]
+        admin.execute(cli("migrate", "--sql").stdout)
+        admin.execute(f"GRANT USAGE ON SCHEMA dramatiq_fence TO {role}")
+        admin.execute(
+            f"GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA dramatiq_fence TO {role}"
+        )
+    fleet.worker()
+    fleet.send("a")
+    fleet.notes.wait("on_success")
+
+
+def test_migrate_makes_the_schema_and_doctor_notices_a_later_one(project):
+    path = project["cwd"] / "fence.db"
+    assert "CREATE TABLE" in command("tasks", "migrate", "--sql", **project).stdout
+    assert not path.exists()
+    command("tasks", "migrate", **project)
+    with closing(sqlite3.connect(path, isolation_level=None)) as db:
+        db.execute("INSERT INTO fence_schema VALUES (99)")
+    assert "schema version 99" in command("tasks", "doctor", code=6, **project).stdout
+
+
+def test_doctor_names_the_fix_for_eviction_a_long_ttl_and_a_journal_that_cannot_be_written(fleet, cli):
+    fleet.broker.client.config_set("maxmemory", "1gb", "maxmemory-policy", "allkeys-lru")
+    (fleet.folder / "file").touch()
+    settings = {"lease_ttl": 90_000, "journal": str(fleet.folder / "file" / "journal")}
+    found = failed_checks(cli.json("doctor", code=6, fence=settings))
+    assert list(found) == ["store_settings", "heartbeat", "journal"]
+    assert "noeviction" in found["store_settings"]["fix"]
+    assert "heartbeat_timeout to 90000" in found["heartbeat"]["fix"]
+    assert "journal=" in found["journal"]["fix"]
+
+
+def test_doctor_reads_rabbitmqs_settings_though_the_server_is_down(make_fleet, sqlite_url):
+    cli = Cli(make_fleet(fence={"store": sqlite_url}))
+    with reserved_port() as port:
+        rabbitmq = {"broker_url": f"amqp://{HOST}:{port}?heartbeat=0", "broker": {"confirm_delivery": False}}
+        found = failed_checks(cli.json("doctor", code=6, results_url=f"redis://{HOST}:{port}", **rabbitmq))
+    assert list(found) == ["broker", "broker_settings", "heartbeat"]
+    assert "confirm_delivery=True" in found["broker_settings"]["fix"]
