@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 from dataclasses import dataclass
 from itertools import combinations, zip_longest
 from typing import NamedTuple
 
 from .app import MAX_RETRIES
 from .rig import TTL
-from .runs import Run
+from .runs import Run, count
 from .timeline import Timeline
 
 MAX_STALLS = 3
@@ -29,6 +29,7 @@ INTERRUPTED = "interrupted after a lost lease"
 STAYED_AWAY = "ended on a host that stayed cut off or frozen"
 OVERLAP = "frozen, and overlapped until it woke"
 STALLED = "last attempt lost, and reported stalled"
+STALLED_UNSTARTED = "last attempt lost as it began, and reported stalled"
 
 
 @dataclass
@@ -83,40 +84,31 @@ class Audit:
             self._find("wrong result", job.name, "it was handed the result of a superseded run")
         self._check_overlaps(runs)
 
-        attempts = defaultdict(list)
-        for run in runs:
-            attempts[run.attempt].append(run)
-        losses, newest = 0, None
-        for attempt in range(min(job.fails, job.max_retries) + 1):
-            its_runs = attempts.pop(attempt, [])
+        attempt, losses = 0, 0
+        while True:
+            its_runs = [run for run in runs if run.attempt == attempt]
             losses += self._check_reruns(job, its_runs, losses)
             newest = its_runs[-1] if its_runs else None
             failure = Job(f"{job.name}/on_failure/{attempt}", job.sent)
             # A failure that came after the report of a stall is refused.
-            if not newest or newest.ending != "raise" or (report and failure.name not in self._runs):
+            failed = newest and newest.ending == "raise" and (failure.name in self._runs or not report)
+            if failed:
+                self._check(failure)
+            if not failed or attempt == job.max_retries:
                 break
-            self._check(failure)
-            if attempt == job.max_retries:
-                self._check_result(job, "Planned")
-                report = newest = None
-        else:
-            self._check_strays(job, attempts)
-            return
-        self._check_strays(job, attempts)
+            attempt += 1
+        if any(run.attempt > attempt for run in runs):
+            self._find("unexplained rerun", job.name, f"attempt {attempt} was not to be retried")
 
-        if report:
-            self._check(Job(report[0].job, job.sent))
-            self._check_stall(job, attempt, newest, losses, report[0].start)
-        if newest and newest.ending == "end" and not (report and self._outcome_died(job, newest)):
-            self._check_success(job, newest)
+        if failed:
+            self._check_result(job, "Planned")
         elif report:
-            self._check_result(job, "JobStalled")
+            self._check(Job(report[0].job, job.sent))
+            self._check_stall(job, attempt, newest, report[0].start)
+        elif newest and newest.ending == "end":
+            self._check_success(job, newest)
         else:
             self._find("lost job", job.name, f"attempt {attempt} never ended, and nothing was reported")
-
-    def _check_strays(self, job: Job, attempts: dict[int, list[Run]]) -> None:
-        for attempt in attempts:
-            self._find("unexplained rerun", job.name, f"attempt {attempt} follows no failure")
 
     def _check_success(self, job: Job, run: Run) -> None:
         self._check_result(job, run.id)
@@ -133,7 +125,7 @@ class Audit:
         """Of one attempt. Returns how many runs were replaced."""
         kind = "doubled follow-up" if "/" in job.name else "unexplained rerun"
         for earlier, (run, rerun) in enumerate(zip_longest(runs, runs[1:]), losses):
-            last = _is_last(job, run.attempt, earlier)
+            last = _is_last(job, run.attempt, max(earlier, run.stalls))
             if last and (rerun or run.ending == "LeaseLost"):
                 self._find(kind, job.name, f"run {run.id} was a last attempt, yet did not stand")
             elif rerun and (limit := self._why_lost(run, rerun.start, self._hid_a_run(job, run, rerun))):
@@ -151,10 +143,9 @@ class Audit:
 
     def _why_lost(self, run: Run, replaced: float, maybe_sooner: bool) -> str:
         """The limit that lets this run be taken from its worker at that time, or ""."""
-        killed = self._timeline.kills.get(run.pid, math.inf)
         if not run.ending:
-            return KILLED if killed < math.inf else ""
-        if killed - run.stop < JUST_BEFORE:
+            return KILLED if run.pid in self._timeline.kills else ""
+        if self._killed_as_it_ended(run):
             return KILLED_AS_IT_ENDED
         for away in self._timeline.absences(run.pid):
             if run.interrupted:
@@ -171,25 +162,28 @@ class Audit:
                 return STAYED_AWAY
         return ""
 
-    def _check_stall(self, job: Job, attempt: int, run: Run | None, losses: int, reported: float) -> None:
-        # A run that was lost before it noted a start leaves no trace but the fault.
+    def _check_stall(self, job: Job, attempt: int, run: Run | None, reported: float) -> None:
         needed = 1 + max(0, min(MAX_STALLS, job.max_retries - attempt))
-        was_last = run is not None and _is_last(job, attempt, max(losses, run.stalls))
+        # A last run that was lost before it noted a start leaves no trace but the fault.
+        last = run if run and _is_last(job, attempt, run.stalls) else None
         if self._losses(job, reported) < needed:
-            self._find("false failure", job.name, f"JobStalled takes {needed} lost workers")
+            self._find("false failure", job.name, f"JobStalled takes {count(needed, 'lost worker')}")
         elif run and not self._why_lost(run, reported, maybe_sooner=True):
             self._find("false failure", job.name, f"JobStalled, but no fault took run {run.id} away")
-        elif run and was_last and run.ending == "LeaseLost":
-            self._find("false failure", job.name, f"the last attempt, run {run.id}, was interrupted")
+        elif not last and not self._timeline.lost_one_host(job.sent, reported - TTL, SHORTEST_TAKEOVER):
+            self._find("false failure", job.name, "JobStalled, but no fault took a last attempt away")
         else:
-            self.explained[STALLED] += 1
+            self.explained[STALLED if last else STALLED_UNSTARTED] += 1
 
-    def _outcome_died(self, job: Job, run: Run) -> bool:
-        """Whether the report of a stall stands although the run ended, because its success was never kept."""
-        followed = any(name in self._runs for name in (f"{job.name}/on_success", f"{job.name}/next"))
-        superseded = not _is_last(job, run.attempt, run.stalls)
-        died = self._timeline.kills.get(run.pid, math.inf) - run.stop < JUST_BEFORE
-        return (died or superseded) and not followed
+        # A late success overturns the report, unless it died with its worker.
+        followed = f"{job.name}/on_success" in self._runs
+        if last and last.ending == "end" and (followed or not self._killed_as_it_ended(last)):
+            self._check_success(job, last)
+        else:
+            self._check_result(job, "JobStalled")
+
+    def _killed_as_it_ended(self, run: Run) -> bool:
+        return self._timeline.kills.get(run.pid, math.inf) - run.stop < JUST_BEFORE
 
     def _check_overlaps(self, runs: list[Run]) -> None:
         for stale, newer in combinations(runs, 2):

@@ -173,7 +173,7 @@ class Host:
 
     def boot(self, *, wait: bool = True) -> None:
         with self._rig.booting:
-            self.worker = self._rig.fleet.worker(threads=8, wait=False, **self._settings)
+            self.worker = self._rig.fleet.worker(threads=16, wait=False, **self._settings)
         self.workers.append(self.worker)
         if wait:
             self.wait_ready()

@@ -22,7 +22,7 @@ from .timeline import Fault, Timeline
 HOSTS = 4
 JOBS = 2000
 SECONDS = 20
-OF_A_WORKER = ("kill", "freeze", "restart")
+OF_A_WORKER = ("kill", "kill", "freeze", "freeze", "restart")
 OF_A_LINK = ("cut", "silence")
 #: The kinds of job, and their weights.
 MIX = {"bare": 40, "callbacks": 20, "delayed": 12, "piped": 8, "flaky": 8, "at-most-once": 10, "hopeless": 2}
@@ -51,14 +51,14 @@ def schedule(seed: int, seconds: float, store: str) -> list[list[Planned]]:
     of_a_server = ("redis",) if store == "redis" else ("redis", "store")
 
     def lane(kinds: tuple[str, ...], host: int | None) -> Iterator[Planned]:
-        at = chance.uniform(0.05, 0.45) * seconds
+        at = chance.uniform(0.05, 0.35) * seconds
         while at < seconds - 1:
             # Either well inside the TTL, which excuses nothing, or past it.
             length = TTL * (chance.uniform(0.05, 0.2) if chance.random() < 0.3 else chance.uniform(1, 3.5))
             length = min(length, seconds + TTL - at)
             links = chance.choice([BOTH, BOTH, ("broker",), ("store",)])
             yield Planned(chance.choice(kinds), host, at, length, ("broker",) if store == "sqlite" else links)
-            at += length + chance.uniform(0.1, 0.45) * seconds
+            at += length + chance.uniform(0.05, 0.35) * seconds
 
     while True:
         lanes = [list(lane(kinds, host)) for host in range(HOSTS) for kinds in (OF_A_WORKER, OF_A_LINK)]
@@ -124,7 +124,7 @@ class Storm:
         self._jobs.append(job)
 
     def _message(self, job: Job) -> Message[Any]:
-        [longest] = self._chance.choices([0.02, 0.5, 2 * TTL], [85, 13, 2])
+        [longest] = self._chance.choices([0.02, 0.5, 2 * TTL], [75, 20, 5])
         plan = {"seconds": self._chance.uniform(0, longest), "fails": job.fails}
         message = self._rig.message(
             job.name,

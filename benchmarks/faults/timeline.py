@@ -48,8 +48,8 @@ class Timeline:
         """When no worker on this one's host could reach the store."""
         return _merged((f for f in self._hiding if f.host in (None, self.hosts[pid])), self._reconnect)
 
-    def freezes(self, pid: int | None = None) -> list[Span]:
-        frozen = (fault for fault in self.faults if fault.kind == "freeze" and pid in (None, fault.pid))
+    def freezes(self, pid: int) -> list[Span]:
+        frozen = (fault for fault in self.faults if fault.kind == "freeze" and fault.pid == pid)
         return _merged(frozen, 0)
 
     def store_was_up(self, start: float, end: float) -> float:
@@ -57,9 +57,18 @@ class Timeline:
         outages = _merged((fault for fault in self._hiding if fault.host is None), 0)
         return end - start - sum(max(0, min(end, down.end) - max(start, down.start)) for down in outages)
 
+    def _every_absence(self) -> set[Span]:
+        return {span for pid in self.hosts for span in self.absences(pid)}
+
     def losses(self, start: float, end: float, longer_than: float) -> int:
-        """How often in this time a worker was killed, or a host's absence began."""
-        one_pid_per_host = {host: pid for pid, host in self.hosts.items()}.values()
-        absences = [span for pid in one_pid_per_host for span in self.absences(pid)]
-        starts = {span.start for span in absences if span.end - span.start > longer_than}
-        return sum(start <= at <= end for at in starts | set(self.kills.values()))
+        """How many kills and absences fell in this time."""
+        spans = {span for span in self._every_absence() if span.end - span.start > longer_than}
+        absences = {span.start for span in spans if start <= span.end and span.start <= end}
+        return len(absences | {at for at in self.kills.values() if start <= at <= end})
+
+    def lost_one_host(self, start: float, end: float, longer_than: float) -> bool:
+        """Whether in this time a worker was killed, or a host went away while the store stayed."""
+        return any(start <= at <= end for at in self.kills.values()) or any(
+            start <= span.start <= end and self.store_was_up(*span) > longer_than
+            for span in self._every_absence()
+        )
