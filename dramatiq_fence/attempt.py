@@ -27,6 +27,11 @@ BEGUN = b"."
 MAX_NAME_LENGTH = 200
 
 
+def step_label(name: str) -> str:
+    """The name as it is stored, after the record's prefix."""
+    return json.dumps(name)
+
+
 def current_attempt() -> Attempt | None:
     """The run that this code is part of. None outside an actor, and in one that is not fenced."""
     delivery = CURRENT.get()
@@ -135,15 +140,14 @@ class Attempt:
 
     def _begin(self, name: str) -> bytes | None:
         """The recorded value, or None if the function is to be called."""
-        runtime = self._delivery.runtime
 
         def patience(waited: float) -> bool:
-            return not self._guard.stopping and runtime.by_policy(waited)
+            return not self._guard.stopping and self._patience(waited)
 
         with self._store_errors():
             if self._recorded is None:
                 self._recorded = self._claim.recorded_steps(patience)
-            if (data := self._recorded.get(json.dumps(name), BEGUN)) != BEGUN:
+            if (data := self._recorded.get(step_label(name), BEGUN)) != BEGUN:
                 return data
             self._put(name, BEGUN, patience)
         self.check()
@@ -156,15 +160,20 @@ class Attempt:
             # Recorded all the same, or each retry would pay for the call again.
             data, problem = outcome.NOT_KEPT, error
         with self._store_errors():
-            self._put(name, data, self._delivery.runtime.by_policy)
+            self._put(name, data, self._patience)
         if problem:
             if self._recorded is not None:
-                self._recorded[json.dumps(name)] = data
+                self._recorded[step_label(name)] = data
             raise _not_kept(name) from problem
         return data
 
+    def _patience(self, waited: float) -> bool:
+        # Giving up interrupts the run, so a last attempt waits on through a shutdown.
+        runtime = self._delivery.runtime
+        return runtime.by_policy(waited) or (self._guard.spared and not runtime.runs_without_store)
+
     def _put(self, name: str, data: bytes, patience: Callable[[float], bool]) -> None:
-        if not self._claim.offline and not self._claim.put_step(json.dumps(name), data, patience):
+        if not self._claim.offline and not self._claim.put_step(step_label(name), data, patience):
             raise self._guard.interrupt()
 
     @contextmanager

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import time
 from collections.abc import Callable
 
@@ -34,6 +35,7 @@ class Claim:
         self.closed = False
         self._ledger = ledger
         self._lease = lease
+        self._lock = threading.Lock()
 
     @property
     def lost(self) -> bool:
@@ -59,37 +61,48 @@ class Claim:
             return entry._replace(lease=term.id)
         return entry
 
-    def note(self, seen: Seen, written_under: Term | None = None) -> None:
-        if seen.entry and (written_under or seen.entry.holder == self.id):
-            self.entry = seen.entry
-        self.seen = seen
-        if written_under and seen.lease == written_under.id and written_under.deadline >= self.term.deadline:
-            self.term = written_under
+    def note(
+        self, seen: Seen, written_under: Term | None = None, *, unless_since: Seen | None = None
+    ) -> None:
+        """The run's own thread acts on what it notes. Other threads, whose news may be older, give way."""
+        with self._lock:
+            if (
+                written_under
+                and seen.lease == written_under.id
+                and written_under.deadline >= self.term.deadline
+            ):
+                self.term = written_under
+            if unless_since is None or unless_since is self.seen:
+                self.seen = seen
+                if seen.entry and (written_under or seen.entry.holder == self.id):
+                    self.entry = seen.entry
 
-    def update(self, rule: Rule, patience: Patience) -> bool:
+    def update(self, rule: Rule, patience: Patience, *, aside: bool = False) -> bool:
+        """`aside`: the caller may be another thread than the run's own."""
         if self.offline:
             entry = rule(self.entry)
             self.entry = entry or self.entry
             return entry is not None
-        term = self.term
+        before, term = self.seen, self.term
 
         def apply(seen: Seen) -> Entry | None:
             nonlocal term
             term = self._lease.term
             return self.next_entry(rule, seen, term)
 
-        applied, seen = self._ledger.update(self.key, self.seen, apply, patience)
-        self.note(seen, term if applied else None)
+        applied, seen = self._ledger.update(self.key, before, apply, patience)
+        self.note(seen, term if applied else None, unless_since=before if aside else None)
         return applied
 
     def refresh(self, patience: Patience) -> None:
-        self.note(self._ledger.read(self.key, patience))
+        before = self.seen
+        self.note(self._ledger.read(self.key, patience), unless_since=before)
 
     def adopt(self, patience: Patience) -> None:
         def rule(entry: Entry) -> Entry | None:
             return entry if entry.holder == self.id and not (self.closed or self.offline) else None
 
-        self.update(rule, patience)
+        self.update(rule, patience, aside=True)
 
     def recorded_steps(self, patience: Patience) -> dict[str, bytes]:
         prefix = self.entry.steps
@@ -108,7 +121,7 @@ class Claim:
         while True:
             seen = self.seen
             if not (seen.entry and seen.entry.steps):
-                if not self.update(open_steps, patience):
+                if not self.update(open_steps, patience, aside=True):
                     return False
             elif not rules.owns_run(seen.entry, self.id):
                 return False

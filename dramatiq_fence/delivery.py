@@ -88,6 +88,7 @@ class Delivery:
         self.about: dict[str, Any] = {"message_id": self.job.message_id, "actor_name": self.job.actor}
         self._ordinals: Counter[object] | None = None
 
+        self.refusal = chosen.get("refusal")
         if option := chosen.get("idempotency_key"):
             try:
                 self.idempotency_key = options.idempotency_key(option, message.args, message.kwargs)
@@ -160,7 +161,7 @@ class Delivery:
     def is_own(self, message: Message[Any]) -> bool:
         return str(message.message_id) == self.job.message_id and message.actor_name == self.job.actor
 
-    def send_copy(self, *, delayed: bool, restamp: bool = True) -> None:
+    def send_copy(self, *, delayed: bool) -> None:
         """Put the job on the broker again, as it was delivered."""
         message = Message.decode(self.job.body) if self.job.body else self.message._message
         longest = min(self.runtime.settings.lease_ttl, LONGEST_DEFERRAL)
@@ -170,5 +171,4 @@ class Delivery:
             self.runtime.until_shutdown,
             deferrals=self._deferrals + delayed,
             delay=delay,
-            restamp=restamp,
         )

@@ -12,6 +12,7 @@ import dramatiq
 from dramatiq import Actor, Broker, Message, MessageProxy, Middleware, Worker
 
 from . import identity, ledger, options, renewer
+from .compat.actors import stop_event_loop
 from .errors import SettingError
 from .events import Events, Listener, logger
 from .links.chain import Chain
@@ -20,10 +21,6 @@ from .outcome import public_record
 from .record import Record
 from .runtime import Site
 from .stores import open_store
-from .stores.base import Session
-
-#: Seconds for a call to the store from outside a worker's own work.
-LOOKUP_TIMEOUT = 5
 
 
 class Fence(Middleware):
@@ -79,20 +76,17 @@ class Fence(Middleware):
         self._site: Site | None = None
         self._chain: Chain | None = None
         self._lock = threading.RLock()
-        self._lookups: dict[int, Session] = {}
         self._warned = False
 
     def record(self, message_or_id: Message[Any] | MessageProxy | str) -> Record | None:
         """The job's record, or None. Raises StoreError if the store does not answer."""
         with self._lock:
-            site = self._settle_on(self._broker or dramatiq.get_broker())
-            # Per process: a child must not speak on its parent's connection.
-            if os.getpid() not in self._lookups:
-                self._lookups[os.getpid()] = site.store.session(site.namespace, LOOKUP_TIMEOUT)
-            session = self._lookups[os.getpid()]
-            message_id = getattr(message_or_id, "message_id", message_or_id)
-            key = identity.job_key(message_or_id) if hasattr(message_or_id, "options") else ""  # type: ignore[arg-type]
-            if key in ("", identity.id_key(message_id)):
+            session = self._settle_on(self._broker or dramatiq.get_broker()).lookups()
+            message: Any = message_or_id
+            message_id = getattr(message, "message_id", message)
+            # A message that a worker has says which job it is. One that was only built leaves that to its id.
+            key = identity.job_key(message) if hasattr(message, "options") else identity.id_key(message_id)
+            if key == identity.id_key(message_id):
                 key, seen = ledger.find(session, message_id)
             else:
                 seen = ledger.Seen.of(session.get(key))
@@ -106,7 +100,7 @@ class Fence(Middleware):
                 if [each for each in broker.middleware if isinstance(each, Fence)] != [self]:
                     raise SettingError("A Fence has to be added to its broker, and be the only one there.")
                 self._site = Site(self, broker, self._store, self._settings, self._events)
-                self._broker, self._lookups = broker, {}
+                self._broker = broker
             return self._site
 
     def _chain_for(self, broker: Broker) -> Chain:
@@ -142,13 +136,10 @@ class Fence(Middleware):
 
     def before_worker_boot(self, broker: Broker, worker: Worker) -> None:
         try:
-            if self._settings.renewal == "process":
-                renewer.check(self._settle_on(broker).store)
             self._chain_for(broker).lease_renewal.before_worker_boot(broker, worker)
-        except SettingError:
-            raise
         except Exception as error:
-            # Dramatiq would swallow it, and run every job unfenced.
+            stop_event_loop()
+            # Dramatiq would swallow any other exception, and run every job unfenced.
             raise SettingError(f"The fence could not start: {error}") from error
 
     def before_worker_shutdown(self, broker: Broker, worker: Worker) -> None:

@@ -103,7 +103,7 @@ class FollowUps:
             # Dramatiq would ack the job, and lose it.
             if self._replayed:
                 retry = self._message.copy(options={"retries": self._entry.attempt + 1})
-                self._retry = identity.with_nonce(retry), FALLBACK_RETRY_DELAY
+                self._retry = retry, FALLBACK_RETRY_DELAY
             else:
                 self._message.fail()
 
@@ -127,7 +127,7 @@ class FollowUps:
         if self.exception and delivery.is_own(message) and identity.attempt_of(message) > self._entry.attempt:
             # The retry goes last: once it is claimed, nobody can do this attempt's other follow-ups.
             if not self._is_final():
-                self._retry = identity.with_nonce(message), delay
+                self._retry = message.copy(), delay
             return message
         copy = delivery.derive(message, source)
         sent: Message[Any] | None = self._outbox.attempt(
@@ -158,7 +158,7 @@ class FollowUps:
         retry, delay = self._retry
         try:
             self._runtime.courier.insist(
-                partial(self._runtime.courier.enqueue, retry, delay=delay), self._still_ours
+                partial(self._runtime.courier.send_ours, retry, delay), self._still_ours
             )
         except GaveUp:
             raise
@@ -172,6 +172,8 @@ class FollowUps:
         if self._message.failed:
             for hook in self._delivery.hooks.after_nack:
                 if hook.role is Role.RESULTS:
+                    if not self._still_ours(0):
+                        raise GaveUp("the follow-ups are no longer ours")
                     self._call(hook, {})
             self._outbox.flush(self._still_ours)
 

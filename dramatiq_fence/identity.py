@@ -136,9 +136,15 @@ def describe(message: Message[Any], redelivered: bool = False) -> Job:
     )
 
 
-def with_nonce(message: Message[Any], **options: object) -> Message[Any]:
+def with_nonce(message: Message[Any]) -> Message[Any]:
     """A copy of ours: the same job, which nobody can take for an operator's replay."""
-    return message.copy(options={NONCE: random_hex(12), **options})
+    return message.copy(options={NONCE: random_hex(12)})
+
+
+def after_delay(message: Message[Any]) -> Message[Any]:
+    """The move out of the delay queue can happen twice. Each gets a nonce, after the one it came with."""
+    before = str(message.options.get(NONCE, "")).rpartition(".")[2]
+    return message.copy(options={NONCE: f"{before}.{random_hex(12)}"})
 
 
 def with_identity(message: Message[Any], *seed: object) -> Message[Any]:

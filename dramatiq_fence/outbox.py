@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from dramatiq import Broker, Message
@@ -25,7 +26,8 @@ class Courier:
         self._failing = False
 
     def can_send_for(self, actor_name: str) -> bool:
-        return brokers.can_enqueue_for(self._broker, actor_name)
+        # Enqueueing can declare a queue, and this worker would then consume jobs that it cannot run.
+        return actor_name in self._broker.actors
 
     def insist(self, write: Callable[[], object], patience: Patience, *, on_any_error: bool = False) -> None:
         started, pause = time.monotonic(), 0.02
@@ -48,19 +50,15 @@ class Courier:
                 raise GaveUp("the broker did not answer")
 
     def send_copy(
-        self,
-        message: Message[Any],
-        patience: Patience,
-        *,
-        deferrals: int = 0,
-        delay: int = 0,
-        restamp: bool = True,
+        self, message: Message[Any], patience: Patience, *, deferrals: int = 0, delay: int = 0
     ) -> None:
         """Enqueue the same job again. Its last copy may be acked next, so no error is a reason to stop."""
-        copy = (identity.with_nonce(message) if restamp else message).copy(
-            options={identity.DEFERRALS: deferrals}
-        )
-        self.insist(lambda: self.enqueue(copy, delay=delay or None), patience, on_any_error=True)
+        copy = message.copy(options={identity.DEFERRALS: deferrals})
+        self.insist(partial(self.send_ours, copy, delay or None), patience, on_any_error=True)
+
+    def send_ours(self, message: Message[Any], delay: int | None) -> None:
+        # A nonce per try: one whose reply was lost leaves a twin, which must not pass for a replay.
+        self.enqueue(identity.with_nonce(message), delay=delay)
 
 
 class Outbox:

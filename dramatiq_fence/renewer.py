@@ -48,6 +48,7 @@ class Renewer:
     """The worker's side."""
 
     def __init__(self, store: Store, namespace: str, ttl: int) -> None:
+        check(store)
         self._file = tempfile.TemporaryFile()  # noqa: SIM115 - open for as long as helpers are started
         self._file.write(STAMP.pack(-math.inf))
         self._file.flush()

@@ -79,10 +79,12 @@ class Rescuer:
 
     def _rescue(self, key: str, holder: str, left: int | None) -> float:
         seen = self._ledger.read(key, self._patience)
-        if not seen.entry or seen.lease != holder or not (message := self._message(seen.entry)):
+        if not seen.entry or seen.lease != holder:
             return math.inf
         if (delay := self._absences.takeover_delay(seen.entry, left)) > 0:
             return delay
+        if not (message := self._message(seen.entry)):
+            return math.inf
         self._journal.send_on(self._patience, only=key)
 
         def rule(seen: Seen) -> Entry | None:

@@ -86,8 +86,8 @@ def decide(
             return Decision(Action.DEFER, rejected=reason)
         return Decision(Action.RUN, _start(job, policy, me)._replace(token=entry.token + 1), reason)
 
-    if entry.buried:
-        if may_be_replay(entry, job) and (not job.nonce or job.nonce in entry.buried):
+    if entry.buried and not (entry.retrying and job.attempt > entry.attempt):
+        if is_replay(entry, job):
             return Decision(Action.RUN, _restart(entry, job, policy, me, stalls=0), "failed")
         if in_dead_letters:
             return Decision(Action.ACK)
@@ -121,9 +121,14 @@ def mismatch(entry: Entry, job: Job, clock_tolerance: int) -> str:
     return "older-than-job" if abs(job.created - entry.created) > clock_tolerance else ""
 
 
-def may_be_replay(entry: Entry, job: Job) -> bool:
-    """Whether somebody may have sent the finished job again, as against the broker delivering it again."""
-    return entry.state in FINISHED and not job.redelivered and not (job.copy_id and job.copy_id in entry.seen)
+def is_replay(entry: Entry, job: Job) -> bool:
+    """Whether somebody sent a dead-lettered job again: not the broker, and not we."""
+    if job.redelivered or (job.copy_id and job.copy_id in entry.seen):
+        return False
+    before_delay, was_delayed, _ = job.nonce.partition(".")
+    if was_delayed and any(nonce.rpartition(".")[2] == before_delay for nonce in entry.buried):
+        return True
+    return not job.nonce or job.nonce in entry.buried
 
 
 def takeover_delay(entry: Entry, *, missing: bool, seen_for: float, in_touch: float) -> float:
@@ -206,7 +211,7 @@ def adopt(entry: Entry, delivery: str, lease: str) -> Entry | None:
 
 def rescue(entry: Entry, lease: str, ttl: int) -> Entry:
     """The rescuer answers for the copy that it is about to enqueue."""
-    return entry._replace(lease=lease, ttl=ttl, queued=True)
+    return entry._replace(lease=lease, ttl=max(entry.ttl, ttl), queued=True)
 
 
 def give_up(entry: Entry, delivery: str, state: State) -> Entry | None:

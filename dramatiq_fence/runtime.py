@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -24,13 +25,14 @@ from .options import Settings
 from .outbox import Courier, Enqueue
 from .renewer import Renewer
 from .rescue import Absences, Rescuer
-from .stores.base import Store
+from .stores.base import Session, Store
 from .stores.memory import MemoryStore
 from .watchdog import Watchdog, in_thread
 
 #: Seconds that a worker which is shutting down waits for the store or the broker.
 SHUTDOWN_PATIENCE = 2
 BOOT_PATIENCE = 2
+LOOKUP_TIMEOUT = 5
 CONSEQUENCE = {
     "wait": "No job starts until the store answers.",
     "run": "Jobs run unfenced until the store answers.",
@@ -47,8 +49,18 @@ class Site:
         self.broker = broker
         self.settings = settings
         self.events = events
-        self.store = store or brokers.default_store(broker)
         self.namespace = brokers.namespace(broker, settings.namespace)
+        self.use(store or brokers.default_store(broker))
+
+    def use(self, store: Store) -> None:
+        self.store = store
+        self._lookups: dict[int, Session] = {}
+
+    def lookups(self) -> Session:
+        """A session for reading records. Per process: a child must not speak on its parent's connection."""
+        if os.getpid() not in self._lookups:
+            self._lookups[os.getpid()] = self.store.session(self.namespace, LOOKUP_TIMEOUT)
+        return self._lookups[os.getpid()]
 
     @property
     def journal_folder(self) -> Path | None:
@@ -67,6 +79,7 @@ class Runtime:
         *,
         clock: Callable[[], float] = steady_clock,
         spawn: Callable[[Callable[[], None]], None] = in_thread,
+        batcher: type[Batcher] = Batcher,
     ) -> None:
         self.site, self.settings, self.events = site, site.settings, site.events
         ttl = self.settings.lease_ttl
@@ -83,10 +96,10 @@ class Runtime:
         self._news: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
 
         self.outage = Outage(self._announce, CONSEQUENCE[self.settings.on_store_error])
-        self._batcher = Batcher(
+        self.batcher = batcher(
             site.store.session(site.namespace, self.timeout), self.outage, retry_pause(ttl)
         )
-        self.ledger = Ledger(self._batcher)
+        self.ledger = Ledger(self.batcher)
         lease_session = site.store.session(site.namespace, call_timeout(ttl), urgent=True)
         self.lease = Lease(lease_session, ttl, self.outage, self._announce, clock)
         self.lease.on_attempt = self._after_renewal
@@ -115,7 +128,7 @@ class Runtime:
 
     @property
     def runs_without_store(self) -> bool:
-        return self.settings.on_store_error == "run" and not self.stopping
+        return self.settings.on_store_error == "run"
 
     def send_journal(self, term: Term) -> None:
         """Once per lease: the store may have come back empty, and then a claim would meet no record."""
@@ -134,7 +147,6 @@ class Runtime:
         self._thread("upkeep", self._keep_up)
         self.lease.tried.wait(BOOT_PATIENCE)
         if refusal := self.lease.refusal:
-            self.close()
             raise SettingError(f"store: {refusal}")
 
     def _thread(self, name: str, work: Callable[[], None]) -> threading.Thread:
@@ -196,5 +208,5 @@ class Runtime:
             self._keeper.join(SHUTDOWN_PATIENCE)
         if self._renewer:
             self._renewer.close()
-        self._batcher.close()
+        self.batcher.close()
         self._news.put(None)

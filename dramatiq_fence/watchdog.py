@@ -95,7 +95,8 @@ class Watchdog:
         term = self._lease.live_term()
 
         for claim, watch in list(self._claims.items()):
-            if term and claim.term is not term and not (watch.adopting or claim.lost or claim.offline):
+            adoptable = not (watch.adopting or claim.closed or claim.offline or claim.lost)
+            if term and claim.term is not term and adoptable:
                 watch.adopting = True
                 self._spawn(partial(self._adopt, claim, watch))
             safe = claim.covered and not claim.lost
@@ -117,8 +118,7 @@ class Watchdog:
                 claim.adopt(lambda _: not claim.closed)
         finally:
             watch.adopting = False
-        if not claim.offline:
-            self.wake()
+        self.wake()
 
     def keep(self) -> None:
         while not self._closed:

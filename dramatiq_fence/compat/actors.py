@@ -37,3 +37,9 @@ def surround_coroutines(around: Callable[[Callable[[Any], Any], Any], Any]) -> N
         vars(thread).setdefault(
             "run_coroutine", functools.partial(around, type(thread).run_coroutine.__get__(thread))
         )
+
+
+def stop_event_loop() -> None:
+    """AsyncIO may have started its thread, which would keep a worker that failed to boot from exiting."""
+    if thread := get_event_loop_thread():
+        thread.stop()

@@ -109,11 +109,6 @@ def in_dead_letters(broker: Any, message: MessageProxy, copy_ids: Iterable[str])
     return False
 
 
-def can_enqueue_for(broker: Broker, actor_name: str) -> bool:
-    # Other brokers declare a queue on enqueue, and the worker would then consume jobs that it cannot run.
-    return actor_name in broker.actors or is_redis(broker)
-
-
 def findings(broker: Any) -> list[Finding]:
     if is_rabbitmq(broker) and not broker.confirm_delivery:
         problem = (

@@ -41,7 +41,14 @@ class Consumers:
         if getattr(self._by_thread, "queue_name", None) == queue_name and brokers.is_redis(self.broker):
             self._broken.add(queue_name)
         self._by_thread.queue_name = queue_name
+        in_worker = type(threading.current_thread()).__name__.endswith("ConsumerThread")
+        self._by_thread.delayed = in_worker and queue_name in self.broker.delay_queues
         return _Consumer(self, queue_name, self._consume(queue_name, *args, **kwargs))
+
+    @property
+    def moves_delayed_messages(self) -> bool:
+        """Whether this is the consumer thread of a delay queue."""
+        return getattr(self._by_thread, "delayed", False)
 
     def recover(self, queue_name: str) -> None:
         """Put back what the last consumer forgot: its delayed messages, and a fetch whose reply was lost.

@@ -31,16 +31,21 @@ class Chain:
         self._links = (self.lease_renewal, StallSuppression(), RecordCheck())
         self._emit_before, self._emit_after = broker.emit_before, broker.emit_after
         self.plain_enqueue = broker.enqueue
+        self._consumers = Consumers(broker, self)
         vars(broker).update(
             emit_before=self.emit_before,
             emit_after=self.emit_after,
             enqueue=self.enqueue,
-            consume=Consumers(broker, self),
+            consume=self._consumers,
         )
 
     def _start(self) -> Runtime:
         runtime = Runtime(self._site, self.plain_enqueue)
-        runtime.start()
+        try:
+            runtime.start()
+        except BaseException:
+            runtime.close()
+            raise
         return runtime
 
     def passes_on(self, message: MessageProxy) -> bool:
@@ -50,7 +55,7 @@ class Chain:
             return False
         if runtime.lease.live_term() and "lease" not in runtime.outage.failing:
             return False
-        self.plain_enqueue(message._message, delay=min(runtime.settings.lease_ttl // 4, 1000))
+        runtime.courier.send_ours(message._message, delay=min(runtime.settings.lease_ttl // 4, 1000))
         return True
 
     def may_ack(self, message: MessageProxy) -> bool:
@@ -77,21 +82,26 @@ class Chain:
         elif not _is_hidden(signal, args):
             self._emit_after(signal, *args, **kwargs)
 
-    def _receive(self, message: MessageProxy) -> Delivery | None:
-        runtime, actor = self.lease_renewal.runtime, self._broker.actors.get(message.actor_name)
-        if runtime is None or actor is None:
+    def _options(self, message: Message[Any] | MessageProxy) -> dict[str, Any] | None:
+        """Our options for a message, or None if it is not fenced here."""
+        actor = self._broker.actors.get(message.actor_name)
+        if actor is None:
             return None
-        refusal = None
         try:
-            chosen = options.read(actor.options, options.OF_ACTOR) | options.read(
-                message.options, options.OF_MESSAGE
-            )
+            chosen = options.read(actor.options, options.OF_ACTOR)
+            chosen |= options.read(message.options, options.OF_MESSAGE)
         except SettingError as error:
-            chosen, refusal = {"fenced": True}, error
-        if not chosen.get("fenced", runtime.settings.fenced):
+            return {"refusal": error}
+        # A copy of ours has a record that waits for it, even if its actor is no longer fenced.
+        fenced = chosen.get("fenced", self._site.settings.fenced) or identity.DEFERRALS in message.options
+        return chosen if fenced else None
+
+    def _receive(self, message: MessageProxy) -> Delivery | None:
+        runtime = self.lease_renewal.runtime
+        if runtime is None or (chosen := self._options(message)) is None:
             return None
-        delivery = vars(message)["fence_delivery"] = Delivery(runtime, message, actor, chosen)
-        delivery.refusal = delivery.refusal or refusal
+        delivery = Delivery(runtime, message, self._broker.actors[message.actor_name], chosen)
+        vars(message)["fence_delivery"] = delivery
         return delivery
 
     def _begin(self, delivery: Delivery) -> None:
@@ -134,6 +144,8 @@ class Chain:
             message = delivery.derive(message, "actor")
             if not delivery.armed and delivery.idempotency_key and _has_same_key(message, delivery):
                 message.options["idempotency_key"] = False  # Or it would be handed this run's result.
+        elif self._consumers.moves_delayed_messages and self._options(message) is not None:
+            message = identity.after_delay(message)
         return self.plain_enqueue(message, delay=delay, **kwargs)
 
 

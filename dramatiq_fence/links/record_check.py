@@ -41,9 +41,7 @@ class RecordCheck(Middleware):
         if action is Action.RUN:
             self._start(delivery, admission)
         elif action is Action.DEFER:
-            # An operator's replay has to be one still when it comes back.
-            restamp = not (found and rules.may_be_replay(found, delivery.job))
-            self._defer(delivery, found, rejected or admission.held_back or "held", restamp)
+            self._defer(delivery, found, rejected or admission.held_back or "held")
         elif action in (Action.ACK, Action.BURY):
             delivery.emit("job_already_completed", found, source="store", detail=RUN_AGAIN)
             delivery.dead = action is Action.BURY
@@ -54,8 +52,8 @@ class RecordCheck(Middleware):
             delivery.emit("job_lost_lock_after_completion", found, source="store")
             delivery.enter(Phase.RECORDED)
 
-    def _defer(self, delivery: Delivery, found: Entry | None, reason: str, restamp: bool = True) -> None:
-        delivery.send_copy(delayed=True, restamp=restamp)
+    def _defer(self, delivery: Delivery, found: Entry | None, reason: str) -> None:
+        delivery.send_copy(delayed=True)
         delivery.emit("job_deferred", found, reason=reason)
         delivery.enter(Phase.DONE)
 

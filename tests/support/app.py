@@ -29,10 +29,14 @@ class Declined(Exception):
     """Is in the actors' `throws`."""
 
 
+def standard_middleware():
+    # On Dramatiq 1 every worker would start an exporter on one fixed port.
+    return [kind() for kind in default_middleware if kind.__name__ != "Prometheus"]
+
+
 def make_broker(config):
     url, options = config["broker_url"], config.get("broker", {})
-    # On Dramatiq 1 every worker would start an exporter on one fixed port.
-    middleware = [kind() for kind in default_middleware if kind.__name__ != "Prometheus"]
+    middleware = standard_middleware()
     if url.startswith("amqp"):
         from dramatiq.brokers.rabbitmq import RabbitmqBroker
 
@@ -65,9 +69,21 @@ def declare_actors(broker, notes):
         notes.add("start", name, **about)
         return scripts[min(earlier, len(scripts) - 1)] if scripts else []
 
-    def pay(name, step):
+    def pay(name, step, gate=None):
+        notes.add("paying", name, step=step)
+        if gate:
+            act(name, "gate", gate)
         notes.add("paid", name, step=step)
         return f"{step} of {name}"
+
+    async def async_act(name, verb, *args):
+        if verb == "step":
+            value = await current_attempt().astep(args[0], asyncio.to_thread, pay, name, *args)
+            notes.add("got", name, value=value)
+            return
+        while verb == "gate" and not notes.gate_is_open(args[0]):
+            await asyncio.sleep(0.01)
+        act(name, verb, *args)
 
     def act(name, verb, *args):
         if verb == "gate":
@@ -84,7 +100,7 @@ def declare_actors(broker, notes):
         elif verb == "again":
             broker.enqueue(CurrentMessage.get_current_message(), delay=args[0])
         elif verb == "step":
-            notes.add("got", name, value=current_attempt().step(args[0], pay, name, args[0]))
+            notes.add("got", name, value=current_attempt().step(args[0], pay, name, *args))
         else:
             raise ValueError(verb)
 
@@ -104,9 +120,7 @@ def declare_actors(broker, notes):
     async def async_job(name, *scripts):
         try:
             for step in begin(name, scripts):
-                while step[0] == "gate" and not notes.gate_is_open(step[1]):
-                    await asyncio.sleep(0.01)
-                act(name, *step)
+                await async_act(name, *step)
         except LeaseLost:
             await asyncio.sleep(0.05)
             notes.add("interrupted", name)

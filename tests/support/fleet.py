@@ -119,6 +119,16 @@ class Fleet:
         self.workers.append(worker)
         return worker.wait_ready() if wait else worker
 
+    def keep_alive_until(self, condition, count=2):
+        """Start workers in place of those that die, as a supervisor would."""
+
+        def check():
+            while sum(worker.running for worker in self.workers) < count:
+                self.worker()
+            return condition()
+
+        wait_until(check, 90, condition)
+
     def worker_of(self, note):
         return next(worker for worker in self.workers if note["pid"] in worker.pids)
 

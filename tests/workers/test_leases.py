@@ -7,8 +7,6 @@ from dramatiq.results import ResultFailure
 
 from tests.support.fleet import TTL
 from tests.support.notes import wait_until
-from tests.support.proxy import Proxy
-from tests.support.servers import RedisServer
 
 GATE = [["gate", "go"]]
 DIE = [["die"]]
@@ -42,14 +40,6 @@ def test_a_run_whose_lease_is_expired_behind_its_back_is_adopted_again(fleet, la
     assert start["last"] is last
     assert fleet.notes.count("start") == fleet.notes.count("on_success") == 1
     assert fleet.notes.count("interrupted") == fleet.notes.count("on_failure") == 0
-
-
-@pytest.fixture
-def cut_off(make_fleet):
-    """A fleet, and a proxy between its first worker and the store."""
-    with RedisServer() as store, Proxy(store.port) as proxy:
-        fleet = make_fleet(fence={"store": store.url})
-        yield fleet, proxy, {"store": proxy.url(store.url)}
 
 
 @pytest.mark.parametrize(
@@ -148,22 +138,13 @@ def test_a_killed_workers_job_restarts_within_two_ttls(make_fleet, store_url):
     assert fleet.notes.count("on_failure") == 0
 
 
-def keep_workers_alive_until(fleet, condition, count=2):
-    def check():
-        while sum(worker.running for worker in fleet.workers) < count:
-            fleet.worker()
-        return condition()
-
-    wait_until(check, 90)
-
-
 @pytest.mark.parametrize(
     ("options", "runs"), [({"max_stalls": 2}, 3), ({"max_stalls": 0}, 1), ({"max_retries": 0}, 1)]
 )
 def test_a_job_that_kills_its_worker_runs_a_bounded_number_of_times(make_fleet, options, runs):
     fleet = make_fleet(fence={"lease_ttl": 1000})
     message = fleet.send("poison", DIE, on_retry_exhausted="exhausted", **options)
-    keep_workers_alive_until(fleet, lambda: fleet.notes.count("on_failure") and fleet.dead_letters())
+    fleet.keep_alive_until(lambda: fleet.notes.count("on_failure") and fleet.dead_letters())
     assert fleet.redeliver() >= runs  # What the dead workers never acked.
     fleet.drain()
 
@@ -187,7 +168,7 @@ def test_a_poison_job_takes_no_neighbour_to_the_dead_letter_queue(make_fleet):
             len({note["job"] for kind in ("on_success", "on_failure") for note in fleet.notes.of(kind)}) == 4
         )
 
-    keep_workers_alive_until(fleet, all_ended, count=1)
+    fleet.keep_alive_until(all_ended, count=1)
     assert [note["job"] for note in fleet.notes.of("on_failure")] == ["poison"]
     assert [note["stalls"] for note in fleet.notes.of("start", "a")] == [0, 1]
     assert fleet.events("job_deferred", reason="kept-apart")

@@ -1,0 +1,249 @@
+"""Staging duplicates, lost leases and crashes in your own tests: no server, no worker thread, no sleeping."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar, cast
+
+from dramatiq import Broker, Message, Worker, get_broker
+
+from .attempt import BEGUN, step_label
+from .batcher import Batcher, GaveUp, Patience
+from .compat.brokers import lineage
+from .compat.stub import InlineWorker
+from .delivery import CURRENT
+from .events import Event
+from .fence import Fence
+from .runtime import Runtime
+from .stores.base import Session, Swapped, Write
+from .stores.memory import MemoryStore
+
+__all__ = ["Harness"]
+
+T = TypeVar("T")
+MAX_DELIVERIES = 10_000
+
+
+class _Crash(BaseException):
+    """Stands for the death of the process."""
+
+
+@dataclass
+class _Fault:
+    message_id: str
+    after_step: str | None
+    strike: Callable[[], None]
+    struck: bool = False
+
+    def strike_if_due(self, stored_step: str | None) -> None:
+        delivery = CURRENT.get()
+        if self.struck or not delivery or delivery.job.message_id != self.message_id:
+            return
+        step = None if self.after_step is None else delivery.held.entry.steps + step_label(self.after_step)
+        if stored_step == step:
+            self.struck = True
+            self.strike()
+
+
+class _InlineBatcher:
+    def __init__(self, session: Session, *_: object) -> None:
+        self._session = session
+        self.dead = False
+
+    def call(self, operation: Callable[[Session], T], patience: Patience | None = None) -> T:
+        if self.dead:
+            raise GaveUp("the worker has crashed")
+        return operation(self._session)
+
+    def swap(self, write: Write, patience: Patience | None = None) -> Swapped:
+        return self.call(lambda session: session.swap([write])[0])
+
+    post = swap
+
+    def close(self) -> None:
+        self.dead = True
+
+
+class Harness:
+    """Runs a StubBroker's jobs under its Fence, in the calling thread. Use it in a `with` block.
+
+    Each method sends a message, and returns when it and all that follows from it have ended. Delays and
+    TTLs take no time. The records are in memory, whatever store the Fence has, and last for the block.
+    """
+
+    def __init__(self, broker: Broker | None = None) -> None:
+        self._broker = broker or get_broker()
+        fences = [each for each in self._broker.middleware if isinstance(each, Fence)]
+        if ("dramatiq", "StubBroker") not in lineage(self._broker) or not fences:
+            raise ValueError("Harness needs a StubBroker that has a Fence.")
+        #: Every event so far.
+        self.events: list[Event] = []
+        self._fence = fences[0]
+        self._now = 0.0
+        self._fault: _Fault | None = None
+        self._crashed = False
+        self._exit = ExitStack()
+        self._runtime: Runtime | None = None
+
+    @property
+    def event_names(self) -> list[str]:
+        return [event.name for event in self.events]
+
+    def run(self, message: Message[Any] | None = None) -> None:
+        """With no fault. Without a message, it runs what is on the broker already."""
+        if self._runtime is None:
+            raise RuntimeError("Use the Harness in a `with` block.")
+        if message is not None:
+            self._broker.enqueue(message)
+        self._drain()
+
+    def deliver_twice(self, message: Message[Any]) -> None:
+        """The broker delivers the message again after its job has ended."""
+        self.run(message)
+        self._redeliver(message)
+
+    def lose_lease(self, message: Message[Any], *, after_step: str | None = None) -> None:
+        """The lease is lost in the first run, at its start or after a step.
+
+        LeaseLost is raised at the next `check()` or step, or else as the actor returns, unless it is the
+        last attempt.
+        """
+        with self._staging(message, after_step, self._lapse, at_start=True):
+            self.run(message)
+
+    def crash(self, message: Message[Any], *, after_step: str | None = None) -> None:
+        """The worker dies in the first run: after a step, or else just before the completion is recorded."""
+        with self._staging(message, after_step, self._die, at_start=False):
+            self.run(message)
+
+    def __enter__(self) -> Harness:
+        self._chain = self._fence._chain_for(self._broker)
+        if self._chain.lease_renewal.runtime:
+            raise RuntimeError(
+                "Harness takes the place of a Worker. Stop the one that is running on this broker."
+            )
+        site = self._site = self._fence._settle_on(self._broker)
+        self._exit.callback(site.use, site.store)
+        site.use(MemoryStore(clock=lambda: self._now))
+        session: Any = site.store.session(site.namespace, 0)
+        session.put_step = functools.partial(self._put_step, session.put_step)
+        site.events.listeners.append(self._note)
+        self._exit.callback(site.events.listeners.remove, self._note)
+
+        self._boot()
+        self._worker = InlineWorker(self._broker)
+        # For the middleware that start something with a worker, such as AsyncIO.
+        idle = Worker(self._broker)
+        self._broker.emit_before("worker_boot", idle)
+        self._exit.callback(self._broker.emit_after, "worker_shutdown", idle)
+        self._exit.callback(self._broker.emit_before, "worker_shutdown", idle)
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self._runtime = None
+        self._exit.close()
+
+    def _note(self, event: Event) -> None:
+        if not self._crashed:
+            self.events.append(event)
+
+    def _boot(self) -> None:
+        self._runtime = self._chain.lease_renewal.runtime = Runtime(
+            self._site,
+            self._chain.plain_enqueue,
+            clock=lambda: self._now,
+            spawn=lambda work: work(),
+            batcher=cast(type[Batcher], _InlineBatcher),
+        )
+        self._crashed = False
+        self._runtime.lease.renew()
+
+    def _drain(self) -> None:
+        for _ in range(MAX_DELIVERIES):
+            assert self._runtime
+            self._runtime.lease.renew()
+            if (message := self._worker.fetch()) is None:
+                return
+            as_sent = Message.decode(message.encode())
+            self._worker.process(message)
+            if self._crashed:
+                self._worker.drop(message)
+                self._recover()
+                self._redeliver(as_sent)
+        raise RuntimeError(f"The broker is still not empty after {MAX_DELIVERIES} deliveries.")
+
+    def _redeliver(self, message: Message[Any]) -> None:
+        self._broker.queues[message.queue_name].put(message.encode())
+        if (again := self._worker.fetch()) is not None:
+            vars(again)["redelivered"] = True
+            self._worker.process(again)
+        self._drain()
+
+    def _recover(self) -> None:
+        self._boot()
+        assert self._runtime
+        for _ in range(12):
+            self._now += self._runtime.lease.ttl / 4000
+            self._runtime.lease.renew()
+            self._runtime.rescuer.scan()
+        self._drain()
+
+    def _lapse(self) -> None:
+        delivery = CURRENT.get()
+        assert delivery and self._runtime
+        self._now += self._runtime.lease.ttl / 1000
+        self._runtime.lease.note_loss("unreachable")
+        guard = delivery.held.guard
+        if guard.spared:
+            delivery.emit("last_attempt_spared")
+        guard.stopping = not guard.spared
+
+    def _die(self) -> None:
+        delivery = CURRENT.get()
+        assert delivery and self._runtime
+        self._crashed = delivery.held.guard.hit = True
+        self._runtime.batcher.close()
+        raise _Crash
+
+    def _put_step(self, put: Callable[..., bool], key: str, version: str, name: str, data: bytes) -> bool:
+        done = put(key, version, name, data)
+        if done and self._fault and data != BEGUN:
+            self._fault.strike_if_due(name)
+        return done
+
+    @contextmanager
+    def _staging(
+        self, message: Message[Any], after_step: str | None, strike: Callable[[], None], *, at_start: bool
+    ) -> Iterator[None]:
+        fault = self._fault = _Fault(str(message.message_id), after_step, strike)
+        actor = self._broker.get_actor(message.actor_name)
+        fn = actor.fn
+
+        def staged(*args: Any, **kwargs: Any) -> Any:
+            if at_start:
+                fault.strike_if_due(None)
+            try:
+                result = fn(*args, **kwargs)
+                fault.strike_if_due(None)
+            finally:
+                if self._runtime and not self._crashed:
+                    self._runtime.lease.renew()
+            if (delivery := CURRENT.get()) and delivery.held.guard.stopping:
+                raise delivery.held.guard.interrupt()
+            return result
+
+        actor.fn = staged
+        try:
+            yield
+        finally:
+            actor.fn, self._fault = fn, None
+        if not fault.struck:
+            missed = (
+                f"never recorded a step {after_step!r}"
+                if after_step
+                else "never got that far under the fence"
+            )
+            raise AssertionError(f"The fault did not happen: the job {missed}.")

@@ -1,0 +1,117 @@
+import asyncio
+
+import pytest
+
+from dramatiq_fence import current_attempt
+
+
+def test_a_retry_gets_a_steps_value_without_calling_it(app, harness):
+    calls, seen = [], []
+
+    @app.actor
+    def job():
+        seen.append(
+            current_attempt().step("名前 \0", lambda name, fn: calls.append(1) or (name, fn), name=1, fn=2)
+        )
+        if len(seen) == 1:
+            raise RuntimeError
+
+    harness.run(job.message())
+    assert (calls, seen) == ([1], [[1, 2], [1, 2]])
+
+
+@pytest.mark.parametrize("fault", ["crash", "lose_lease"])
+def test_an_async_job_resumes_after_its_last_step(app, harness, fault):
+    calls = []
+
+    async def pay(name):
+        await asyncio.sleep(0)
+        calls.append(name)
+        return name
+
+    @app.actor
+    async def job():
+        return [await current_attempt().astep(name, pay, name) for name in "abc"]
+
+    getattr(harness, fault)(job.message(), after_step="b")
+    assert (calls, app.successes, app.failures) == (list("abc"), [list("abc")], [])
+
+
+def test_a_step_that_raises_is_not_recorded_and_may_be_tried_again(app, harness):
+    @app.actor
+    def job():
+        with pytest.raises(ZeroDivisionError):
+            current_attempt().step("a", lambda: 1 / 0)
+        return current_attempt().step("a", lambda: None), "done"
+
+    harness.run(job.message())
+    assert (app.successes, app.failures) == ([[None, "done"]], [])
+
+
+async def a_coroutine():
+    pass
+
+
+@pytest.mark.parametrize(
+    ("steps", "error"),
+    [
+        ([("a", int), ("a", int)], "The step 'a' was used before in this run"),
+        ([("", int)], "A step's name is a string"),
+        ([(3, int)], "A step's name is a string"),
+        ([("a", a_coroutine)], "use `await attempt.astep"),
+    ],
+)
+def test_a_misused_step_is_a_clear_error(app, harness, steps, error):
+    harness.run(app.actor(lambda: [current_attempt().step(*step) for step in steps], max_retries=0).message())
+    [failure] = app.failures
+    assert error in failure["message"]
+
+
+def test_a_value_that_cannot_be_encoded_is_an_error_and_is_not_paid_for_again(app, harness):
+    calls = []
+    job = app.actor(lambda: current_attempt().step("buy", lambda: calls.append(1) or object()), max_retries=2)
+    harness.run(job.message())
+    assert calls == [1]
+    assert ["'buy' ran, but its value cannot be recorded" in each["message"] for each in app.failures] == [
+        True
+    ] * 3
+
+
+def test_another_job_with_a_reused_id_does_not_get_the_steps(app, harness):
+    job = app.actor(lambda value: current_attempt().step("a", lambda: value))
+    first = job.message(1)
+    harness.run(first)
+    harness.run(first.copy(args=(2,), message_timestamp=first.message_timestamp + 1))
+    assert app.successes == [1, 2]
+
+
+def test_the_key_is_the_same_for_every_run_of_a_job_and_no_other(app, harness):
+    keys = []
+
+    @app.actor
+    def job():
+        keys.append(current_attempt().key)
+        if len(keys) == 2:
+            raise RuntimeError
+
+    harness.crash(job.message())
+    harness.run(job.message())
+    assert keys[0] == keys[1] == keys[2] != keys[3]
+
+
+def test_there_is_no_attempt_outside_a_fenced_run(app, harness):
+    kept = []
+    unfenced = app.actor(lambda: kept.append(current_attempt()), actor_name="unfenced", fenced=False)
+    harness.run(message := unfenced.message())
+    job = app.actor(lambda: kept.append(current_attempt()))
+    harness.run(job.message())
+    job()
+    assert [attempt is None for attempt in kept] == [True, False, True]
+    assert app.fence.record(message) is None
+    with pytest.raises(RuntimeError, match="over"):
+        kept[1].step("late", int)
+
+
+def test_a_transaction_needs_the_postgres_store(app, harness):
+    harness.run(app.actor(lambda: current_attempt().transaction(None), max_retries=0).message())
+    assert "needs the PostgreSQL store" in app.failures[0]["message"]
