@@ -14,6 +14,7 @@ from dramatiq import Actor, Message, MessageProxy
 from . import identity, options, rules
 from .batcher import TICK, GaveUp, Patience
 from .claim import Claim, Rule
+from .compat import brokers
 from .errors import SettingError
 from .outcome import Ending
 from .record import Entry
@@ -84,7 +85,9 @@ class Delivery:
         self.thread = threading.get_ident()
         deferrals = message.options.pop(identity.DEFERRALS, 0)
         self._deferrals = deferrals if isinstance(deferrals, int) and deferrals > 0 else 0
-        self.job = identity.describe(message._message, bool(vars(message).get("redelivered")))
+        self.job = identity.describe(
+            message._message, bool(vars(message).get("redelivered")), brokers.copy_id(message)
+        )
         self.about: dict[str, Any] = {"message_id": self.job.message_id, "actor_name": self.job.actor}
         self._ordinals: Counter[object] | None = None
 

@@ -114,7 +114,7 @@ def attempt_of(message: Message[Any]) -> int:
     return retries if isinstance(retries, int) else 0
 
 
-def describe(message: Message[Any], redelivered: bool = False) -> Job:
+def describe(message: Message[Any], redelivered: bool = False, copy_id: str = "") -> Job:
     """Call it before any hook has seen the message: they change it in place."""
     try:
         body = message.encode()
@@ -130,7 +130,7 @@ def describe(message: Message[Any], redelivered: bool = False) -> Job:
         attempt_of(message),
         bool(_derived_key(message)),
         str(message.options.get(NONCE, "")),
-        str(message.options.get("redis_message_id", "")),
+        copy_id,
         redelivered,
         body if len(body) <= MAX_SIZE else b"",
     )

@@ -45,6 +45,7 @@ class Site:
     def __init__(
         self, fence: Middleware, broker: Broker, store: Store | None, settings: Settings, events: Events
     ):
+        brokers.check(broker)
         self.fence = fence
         self.broker = broker
         self.settings = settings

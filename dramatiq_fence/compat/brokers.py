@@ -67,6 +67,20 @@ def is_rabbitmq(broker: Broker) -> bool:
     return ("dramatiq", "RabbitmqBroker") in lineage(broker)
 
 
+def check(broker: Broker) -> None:
+    if ("dramatiq_postgres", "PostgresBroker") in lineage(broker):
+        raise SettingError(
+            "Fence cannot be used with dramatiq-postgres: it keeps one row per message id, so a deferred "
+            "copy of a job would overwrite its retry, which is then lost. Use Redis, RabbitMQ or SQS."
+        )
+
+
+def copy_id(message: MessageProxy) -> str:
+    """The broker's id for the stored copy: the same on a redelivery, new on each enqueue."""
+    sqs = vars(message).get("_sqs_message")
+    return str(sqs.message_id if sqs else message.options.get("redis_message_id", ""))
+
+
 def default_store(broker: Any) -> Store:
     if is_redis(broker):
         return open_store(broker.client)
