@@ -29,7 +29,7 @@ def stall(fleet, **options):
 def test_retry_runs_a_stalled_job_once_more(make_fleet):
     fleet = make_fleet()
     cli, message = Cli(fleet), stall(fleet)
-    # The dead letter is then not the copy whose body was kept.
+    # Sent as it is, that copy would be taken for a duplicate.
     assert identity.NONCE.encode() in ledger.find(fleet.store(), message.message_id)[1].entry.body
 
     assert cli.json("retry", message.message_id)["state"] == "stalled"

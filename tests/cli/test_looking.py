@@ -62,7 +62,7 @@ def test_status_counts_the_jobs_of_leases_that_the_store_no_longer_has(fleet, cl
 
 def test_show_tells_a_replay_from_a_redelivery_and_a_retry_from_its_failed_attempt(fleet, cli):
     fleet.worker()
-    dead = fleet.send("dead", [["raise", "down"]], [], max_retries=0)
+    dead = fleet.send("dead", [["raise", "declined"]], [])
     waiting = fleet.send("waiting", [["raise", "down"]], min_backoff=600_000, max_backoff=600_000)
     wait_until(lambda: all((record := fleet.fence.record(m)) and record.settled for m in (dead, waiting)))
     assert cli.would(dead) == {"redelivered": "dead_letter", "sent_again": "run"}
@@ -90,7 +90,7 @@ def test_arguments_results_and_error_texts_are_printed_only_on_request(fleet, cl
     fleet.worker()
     running = fleet.send("secret 1", [["step", "charge"], *GATE])
     done = fleet.send("secret 2")
-    failed = fleet.send("x", [["raise", "secret 3"]], max_retries=0)
+    failed = fleet.send("x", [["raise", "secret 3"]], retries=1, max_retries=1)
     for kind in ("got", "on_success", "on_failure"):
         fleet.notes.wait(kind)
 
