@@ -1,0 +1,360 @@
+"""The rules, row by row. A record here is made by the rules too, from the claim on."""
+
+import pytest
+
+from dramatiq_fence import rules
+from dramatiq_fence.identity import Job
+from dramatiq_fence.outcome import NOT_KEPT
+from dramatiq_fence.record import Pointer, State
+from dramatiq_fence.rules import Action, Claimant, Policy, Sharing
+
+JOB = Job("key", "key", "charge", created=1000, digest="a" * 32, copy_id="sent", body=b"body")
+RETRY = JOB._replace(attempt=1, nonce="retry", copy_id="retried")
+COPY = JOB._replace(nonce="copy", copy_id="copied")
+POLICY = Policy(max_stalls=3, max_retries=20, record_ttl=5000, clock_tolerance=300)
+FIRST = Claimant("first", "lease-1", ttl=1000, worker="host:1", now=10)
+SECOND = Claimant("second", "lease-2", ttl=2000, worker="host:2", now=20)
+ERROR = {"module": "builtins", "type": "ValueError", "text": "no", "attributes": {}}
+
+
+def decide(entry, job=COPY, policy=POLICY, **facts):
+    return rules.decide(entry, job, policy, SECOND, **facts)
+
+
+def claimed(job=JOB, **policy):
+    return rules.decide(None, job, POLICY._replace(**policy), FIRST).entry
+
+
+def ended(entry, state):
+    outcome = {"result": b"=1"} if state is State.COMPLETED else {"error": ERROR}
+    return entry._replace(state=state, **outcome)
+
+
+RUNNING, LAST = claimed(), claimed(max_retries=0)
+INTERRUPTED = rules.give_up(RUNNING, "first", State.INTERRUPTED)
+WAITING = rules.give_up(RUNNING, "first", State.WAITING)
+COMPLETED = rules.finish(RUNNING, ended(RUNNING, State.COMPLETED))
+FAILED = rules.finish(RUNNING, ended(RUNNING, State.FAILED))
+STOPPED = rules.finish(RUNNING, ended(RUNNING, State.STOPPED))
+STALLED = decide(LAST, holder_gone=True).entry
+SETTLED = rules.settle(COMPLETED, "first")
+RETRYING = rules.settle(FAILED, "first", retrying=True)
+DEAD = rules.settle(FAILED, "first", buried="")
+REPORTED = rules.settle(STALLED, "second", buried="copy")
+GONE = {"holder_gone": True}
+
+
+def table(names, **rows):
+    return pytest.mark.parametrize(names, list(rows.values()), ids=list(rows))
+
+
+@table(
+    "entry, job, facts, token, stalls",
+    nothing=(None, JOB, {}, 1, 0),
+    earlier_attempt_failed=(FAILED, RETRY, {}, 2, 0),
+    earlier_attempt_failed_and_settled=(RETRYING, RETRY, {}, 2, 0),
+    retry_keeps_the_stalls=(RETRYING._replace(stalls=2), RETRY, {}, 2, 2),
+    retry_of_a_message_marked_as_failed=(RETRYING._replace(buried=("",)), RETRY, {}, 2, 0),
+    lease_expired=(RUNNING, COPY, GONE, 2, 1),
+    rescued=(rules.rescue(RUNNING, "lease-3", 1000), COPY, {}, 2, 1),
+    given_up_after_an_interrupt=(INTERRUPTED, COPY, {}, 2, 1),
+    handed_back_before_it_started=(WAITING, COPY, {}, 2, 0),
+    replayed_with_a_fresh_budget=(REPORTED, COPY._replace(copy_id="replayed"), {}, 2, 0),
+)
+def test_delivery_runs(entry, job, facts, token, stalls):
+    action, after, _ = decide(entry, job, **facts)
+    assert (action, after.state, after.token, after.stalls) == (Action.RUN, State.RUNNING, token, stalls)
+    assert (after.run, after.holder, after.lease, after.ttl) == ("second", "second", "lease-2", 2000)
+    assert (after.attempt, after.body, after.queued, after.buried) == (job.attempt, b"body", False, ())
+
+
+@table(
+    "entry",
+    running=RUNNING,
+    last_attempt=LAST,
+    completed=COMPLETED,
+    failed=FAILED,
+    stopped=STOPPED,
+    stalled=STALLED._replace(holder="third"),
+    readopted=rules.adopt(rules.rescue(RUNNING, "lease-3", 1000), "first", "lease-4"),
+)
+def test_duplicate_of_an_unsettled_job_with_a_live_holder_is_deferred(entry):
+    assert decide(entry) == (Action.DEFER, None, "")
+
+
+@table(
+    "entry, job",
+    completed=(SETTLED, COPY),
+    completed_on_an_earlier_attempt=(SETTLED, RETRY),
+    completed_on_a_later_attempt=(SETTLED._replace(attempt=1), COPY),
+    this_attempt_failed=(RETRYING, COPY),
+    later_attempt_is_running=(claimed(RETRY), COPY),
+    skipped=(rules.settle(STOPPED, "first"), COPY),
+    stopped_and_sent_as_a_retry=(rules.settle(STOPPED, "first"), RETRY),
+)
+@pytest.mark.parametrize("holder_gone", [False, True])
+def test_delivery_is_acked_and_nothing_is_written(entry, job, holder_gone):
+    assert decide(entry, job, holder_gone=holder_gone) == (Action.ACK, None, "")
+
+
+@table("entry", completed=COMPLETED, failed=FAILED, stopped=STOPPED, stalled=STALLED._replace(holder="third"))
+def test_unsettled_outcome_of_a_lost_holder_is_replayed_unchanged(entry):
+    action, after, _ = decide(entry, **GONE)
+    assert (action, after.holder, after.lease) == (Action.REPLAY, "second", "lease-2")
+    assert after._replace(holder=entry.holder, lease=entry.lease, ttl=entry.ttl, seen=entry.seen) == entry
+
+
+def test_lost_last_attempt_is_condemned():
+    action, after, _ = decide(LAST, **GONE)
+    assert (action, after.state, after.doomed) == (Action.CONDEMN, State.STALLED, True)
+    assert (after.token, after.stalls, after.run, after.holder) == (1, 1, "first", "second")
+    assert (after.error["type"], after.error["text"]) == (
+        "JobStalled",
+        "job stalled more than allowable limit",
+    )
+
+
+@pytest.mark.parametrize(
+    ("max_stalls", "max_retries", "attempt", "runs"),
+    [(3, 20, 0, 4), (0, 20, 0, 1), (3, 0, 0, 1), (3, 2, 0, 3), (3, 2, 1, 2), (3, 2, 2, 1), (3, None, 50, 4)],
+)
+def test_job_that_is_always_lost_runs_a_bounded_number_of_times(max_stalls, max_retries, attempt, runs):
+    policy = POLICY._replace(max_stalls=max_stalls, max_retries=max_retries)
+    entry, actions = None, []
+    for number in range(runs + 1):
+        me = FIRST._replace(id=f"delivery-{number}")
+        action, entry, _ = rules.decide(entry, JOB._replace(attempt=attempt), policy, me, **GONE)
+        actions.append((action, entry.last))
+    assert actions == [*[(Action.RUN, False)] * (runs - 1), (Action.RUN, True), (Action.CONDEMN, True)]
+
+
+def test_restart_after_a_stall_keeps_the_steps_and_the_origin_of_follow_ups():
+    after = decide(RUNNING._replace(steps="abc"), **GONE).entry
+    assert (after.steps, after.origin) == ("abc", RUNNING.origin)
+    assert [(run.token, run.end) for run in after.story] == [(1, "lost")]
+
+
+def test_replayed_job_has_follow_ups_of_its_own():
+    assert decide(DEAD, JOB._replace(copy_id="replayed")).entry.origin != RUNNING.origin
+
+
+@table("entry, action", run=(RUNNING, Action.RUN), report=(STALLED._replace(holder="first"), Action.REPLAY))
+def test_own_claim_whose_reply_was_lost_is_no_stall(entry, action):
+    assert rules.decide(rules.rescue(entry, "lease-3", 1000), JOB, POLICY, FIRST) == (
+        action,
+        entry._replace(lease="lease-1", ttl=1000),
+        "",
+    )
+
+
+@table(
+    "buried, delivery, action",
+    sent_again=("", {}, Action.RUN),
+    our_dead_letter_sent_again=("n", {"nonce": "n"}, Action.RUN),
+    original_sent_again=("n", {}, Action.RUN),
+    dead_letter_that_was_delayed=("n.a", {"nonce": "n.a"}, Action.RUN),
+    sent_again_with_a_delay=("n.a", {"nonce": "a.b"}, Action.RUN),
+    flagged_as_redelivered=("", {"redelivered": True}, Action.BURY),
+    same_stored_copy=("", {"copy_id": "sent"}, Action.BURY),
+    another_copy_of_ours=("n", {"nonce": "m"}, Action.BURY),
+    moved_out_of_the_delay_queue_twice=("n.a", {"nonce": "n.b"}, Action.BURY),
+    original_moved_twice=(".a", {"nonce": ".b"}, Action.BURY),
+    duplicate_of_a_later_attempt=("n", {"nonce": "m", "attempt": 1}, Action.BURY),
+)
+def test_dead_lettered_job_runs_only_when_an_operator_sent_it(buried, delivery, action):
+    job = JOB._replace(**{"copy_id": "new", **delivery})
+    assert decide(DEAD._replace(buried=(buried,)), job).action is action
+
+
+def test_duplicate_is_not_buried_if_the_dead_letter_is_known_to_be_there():
+    assert decide(DEAD, in_dead_letters=True) == (Action.ACK, None, "")
+
+
+def test_buried_duplicate_can_be_replayed_but_not_redelivered():
+    entry = decide(DEAD).entry
+    assert decide(entry).action is Action.BURY
+    assert decide(entry, COPY._replace(copy_id="replayed")).action is Action.RUN
+
+
+def test_record_remembers_the_first_copy_and_the_latest():
+    entry = DEAD
+    for number in range(100):
+        entry = decide(entry, JOB._replace(nonce=f"n{number}", copy_id=f"c{number}")).entry
+    assert (len(entry.seen), entry.seen[0], entry.seen[-1]) == (rules.MEMORY, "sent", "c99")
+    assert (len(entry.buried), entry.buried[0], entry.buried[-1]) == (rules.MEMORY, "", "n99")
+
+
+@table(
+    "delivery",
+    same_creation_time={},
+    arguments_changed_in_place={"digest": "b" * 32},
+    created_just_within_the_tolerance={"created": 1300},
+    created_earlier_within_the_tolerance={"created": 700},
+    derived_identity={"derived": True, "created": 10**12, "digest": "b" * 32},
+)
+def test_record_counts_for_the_delivery(delivery):
+    assert decide(SETTLED, JOB._replace(**delivery)) == (Action.ACK, None, "")
+
+
+@table(
+    "delivery, reason",
+    another_actor=({"actor": "refund"}, "id-mismatch"),
+    other_arguments=({"created": 1001, "digest": "b" * 32}, "id-mismatch"),
+    reused_id=({"created": 1301}, "older-than-job"),
+    created_long_before=({"created": 699}, "older-than-job"),
+)
+def test_another_jobs_record_is_rejected_and_replaced_once_settled(delivery, reason):
+    job = JOB._replace(**delivery)
+    assert decide(RUNNING, job, **GONE) == (Action.DEFER, None, reason)
+    action, after, rejected = decide(SETTLED._replace(steps="abc", stalls=2), job)
+    assert (action, rejected) == (Action.RUN, reason)
+    assert (after.token, after.created, after.steps, after.stalls) == (2, job.created, "", 0)
+
+
+def test_recorded_failure_is_rejected_for_a_retry_and_for_a_replay():
+    assert decide(RETRYING, RETRY).rejected == "other-attempt"
+    assert decide(DEAD, JOB._replace(copy_id="replayed")).rejected == "failed"
+
+
+@table(
+    "entry, missing, seen_for, in_touch, delay",
+    just_seen_expired=(RUNNING, False, 0, 5000, 400),
+    holder_has_had_a_renewal_to_find_out=(RUNNING, False, 400, 5000, 0),
+    missing_lease_may_be_trusted_for_a_ttl=(RUNNING, True, 400, 5000, 600),
+    claimant_is_just_back=(RUNNING, False, 5000, 100, 900),
+    last_attempt_gets_a_further_ttl=(LAST, False, 400, 5000, 600),
+    last_attempt_after_an_outage=(LAST, False, 5000, 100, 1900),
+    last_attempt_that_has_finished=(ended(LAST, State.COMPLETED), False, 400, 1000, 0),
+    by_the_holders_ttl=(RUNNING._replace(ttl=60_000), False, 0, 10**6, 24_000),
+)
+def test_takeover_waits_for_a_holder_that_may_be_alive(entry, missing, seen_for, in_touch, delay):
+    assert rules.takeover_delay(entry, missing=missing, seen_for=seen_for, in_touch=in_touch) == delay
+
+
+def test_rescuer_with_a_short_ttl_does_not_shorten_the_holders():
+    assert rules.adopt(rules.rescue(RUNNING, "lease-3", 50), "first", "lease-1") == RUNNING
+
+
+def test_only_the_holder_adopts_gives_up_counts_or_settles():
+    assert rules.adopt(RUNNING, "second", "lease-2") is None
+    assert rules.give_up(RUNNING, "second", State.INTERRUPTED) is None
+    assert rules.begin_count(COMPLETED, "second") is None
+    assert rules.settle(COMPLETED, "second") is None
+
+
+def test_giving_up_leaves_a_recorded_outcome():
+    assert rules.give_up(COMPLETED, "first", State.INTERRUPTED) == COMPLETED._replace(queued=True)
+
+
+@table(
+    "entry, state",
+    success=(RUNNING, State.COMPLETED),
+    failure=(RUNNING, State.FAILED),
+    stop=(RUNNING, State.STOPPED),
+    success_after_a_rescue=(rules.rescue(RUNNING, "lease-3", 1000), State.COMPLETED),
+    failure_after_a_rescue=(rules.rescue(RUNNING, "lease-3", 1000), State.FAILED),
+    success_after_the_stall_was_reported=(REPORTED, State.COMPLETED),
+)
+def test_finish_is_accepted_while_no_newer_run_was_granted(entry, state):
+    done = ended(RUNNING, state)
+    after = rules.finish(entry, done)
+    assert (after.state, after.result, after.error, after.holder) == (state, done.result, done.error, "first")
+    assert after.lease
+    assert not after.buried
+
+
+@table(
+    "entry, state",
+    success_after_a_takeover=(decide(RUNNING, **GONE).entry, State.COMPLETED),
+    failure_after_a_takeover=(decide(RUNNING, **GONE).entry, State.FAILED),
+    same_token_after_the_record_vanished=(decide(None).entry, State.COMPLETED),
+    failure_after_the_stall_was_reported=(REPORTED, State.FAILED),
+    success_after_a_replay=(decide(REPORTED, JOB._replace(copy_id="replayed")).entry, State.COMPLETED),
+    follow_ups_were_taken_over=(decide(COMPLETED, **GONE).entry, State.COMPLETED),
+    settled_already=(SETTLED, State.FAILED),
+)
+def test_finish_is_refused(entry, state):
+    done = ended(RUNNING, state)
+    assert rules.finish(entry, done) is None
+    assert not rules.awaits_report(entry, done)
+
+
+def test_late_success_waits_for_the_report_and_a_late_failure_does_not():
+    done = ended(LAST, State.COMPLETED)
+    assert rules.finish(STALLED, done) is None
+    assert rules.awaits_report(STALLED, done)
+    assert not rules.awaits_report(STALLED, ended(LAST, State.FAILED))
+
+
+def test_dead_letter_does_nothing_after_a_late_success():
+    entry = rules.settle(rules.finish(REPORTED, ended(LAST, State.COMPLETED)), "first")
+    assert decide(entry, COPY._replace(copy_id="replayed")).action is Action.ACK
+
+
+@table(
+    "done, result",
+    actor_raises=(RUNNING._replace(state=State.FAILED, error=ERROR), b"=1"),
+    actor_returns_none=(RUNNING._replace(state=State.COMPLETED), b"=1"),
+    actor_returns_a_value=(RUNNING._replace(state=State.COMPLETED, result=b"=2"), b"=2"),
+)
+def test_completion_in_the_jobs_own_transaction_stands(done, result):
+    assert rules.finish(COMPLETED, done) == COMPLETED._replace(result=result)
+
+
+def test_journal_finishes_only_its_own_run_and_only_once():
+    done = ended(RUNNING, State.COMPLETED)
+    assert rules.send_on(RUNNING, "first", done) == COMPLETED
+    assert rules.send_on(COMPLETED, "first", done) is None
+    assert rules.send_on(decide(RUNNING, **GONE).entry, "first", done) is None
+    assert rules.send_on(RUNNING, "first", SETTLED) == SETTLED
+    assert rules.send_on(decide(RUNNING, **GONE).entry, "first", SETTLED) is None
+
+
+@table("entry", completed=SETTLED, retrying=RETRYING, dead=DEAD)
+def test_settled_record_drops_its_lease_and_body(entry):
+    assert (entry.lease, entry.holder, entry.run, entry.body) == ("", "", "", b"")
+    assert (entry.token, entry.keep) == (1, 5000)
+
+
+def test_settled_stall_keeps_its_run_and_body():
+    assert (REPORTED.lease, REPORTED.run, REPORTED.body) == ("", "first", b"body")
+
+
+def test_failed_record_outlives_its_retry_or_dead_letter():
+    assert rules.settle(FAILED, "first", retrying=True, outlive=700).keep == 5700
+
+
+@pytest.mark.parametrize(
+    ("size", "shared", "kept"), [(1024, "", True), (1025, "", False), (1025, "k.1", True)]
+)
+def test_settled_record_keeps_a_large_result_only_for_an_idempotency_key(size, shared, kept):
+    entry = COMPLETED._replace(result=b"=" * size, shared=shared)
+    assert rules.settle(entry, "first").result == (entry.result if kept else NOT_KEPT)
+
+
+@table(
+    "owner, same_arguments, other_arguments",
+    running=(RUNNING, Sharing.WAIT, Sharing.CONFLICT),
+    completed_but_unsettled=(COMPLETED, Sharing.WAIT, Sharing.CONFLICT),
+    waiting_for_its_retry=(RETRYING, Sharing.WAIT, Sharing.CONFLICT),
+    completed=(SETTLED, Sharing.REUSE, Sharing.CONFLICT),
+    failed_for_good=(DEAD, Sharing.TAKE, Sharing.TAKE),
+    stalled=(REPORTED, Sharing.TAKE, Sharing.TAKE),
+    skipped=(rules.settle(STOPPED, "first"), Sharing.TAKE, Sharing.TAKE),
+    completed_but_dead_lettered=(rules.settle(COMPLETED, "first", buried=""), Sharing.TAKE, Sharing.TAKE),
+)
+def test_second_send_of_an_idempotency_key_goes_by_the_first(owner, same_arguments, other_arguments):
+    owner = owner._replace(shared="k.1")
+    assert rules.share(Pointer("other", JOB.digest), owner, JOB, "k.1") is same_arguments
+    assert rules.share(Pointer("other", "b" * 32), owner, JOB, "k.1") is other_arguments
+
+
+@table(
+    "pointer, owner",
+    unused=(None, None),
+    its_own=(Pointer(JOB.key, JOB.digest), RUNNING._replace(shared="k.1")),
+    owner_has_expired=(Pointer("other", JOB.digest), None),
+    owners_id_was_reused=(Pointer("other", JOB.digest), RUNNING),
+)
+def test_idempotency_key_that_no_other_job_has_is_taken(pointer, owner):
+    assert rules.share(pointer, owner, JOB, "k.1") is Sharing.TAKE
