@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import re
 import secrets
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple
 from zlib import crc32
 
 from redis import Redis, RedisCluster
-from redis.exceptions import NoPermissionError, NoScriptError, ResponseError
+from redis.exceptions import NoScriptError, ResponseError
 
 from ..errors import StoreError
 from .base import (
@@ -84,8 +85,20 @@ def _row(value: object) -> Row | None:
     return Row(version, value[end:], value[start:end].decode("latin-1"))
 
 
+def _text(reply: bytes) -> str:
+    return reply.decode(errors="replace")
+
+
 def _left(reply: object) -> int | None:
     return reply if isinstance(reply, int) else None
+
+
+class _Refused(StoreError):
+    """The server answered with an error."""
+
+
+class _NoScript(_Refused):
+    """The server's script cache is new, or was flushed."""
 
 
 class _RedisSession(Session):
@@ -108,21 +121,31 @@ class _RedisSession(Session):
     def _fault(self, error: Exception) -> StoreError:
         # After a failover the server may be another one, so no fault leaves the connection in use.
         self.close()
-        return StoreError(f"{type(error).__name__}: {error}")
+        # Of a command that it does not know, the server quotes the arguments: a job's, or a password.
+        text = f"{type(error).__name__}: {error}".partition(", with args beginning")[0]
+        if not self._server.clustered and re.search("MovedError|MOVED |same slot", text):
+            text += ". The server is part of a Cluster, so give the store a redis.RedisCluster."
+        if isinstance(error, NoScriptError):
+            return _NoScript(text)
+        return _Refused(text) if isinstance(error, ResponseError) else StoreError(text)
 
-    def _send(self, *commands: Command) -> list[Any]:
+    def _send(self, *commands: Command, to: Wire | None = None) -> list[Any]:
         try:
-            return self._connected().send(commands)
+            return (to or self._connected()).send(commands)
         except Exception as error:
-            raise self._fault(error) from error
+            raise self._fault(error) from None
+
+    def _primaries(self) -> Sequence[Wire]:
+        try:
+            return self._connected().primaries()
+        except Exception as error:
+            raise self._fault(error) from None
 
     def _eval(self, script: _Script, *calls: tuple[list[str], list[Any]]) -> list[Any]:
         try:
             return self._send(*[("EVALSHA", script.sha, len(keys), *keys, *args) for keys, args in calls])
-        except StoreError as error:
-            if not isinstance(error.__cause__, NoScriptError):
-                raise
-        return self._send(*[("EVAL", script.source, len(keys), *keys, *args) for keys, args in calls])
+        except _NoScript:
+            return self._send(*[("EVAL", script.source, len(keys), *keys, *args) for keys, args in calls])
 
     def _lease(self, *args: object) -> Any:
         return self._eval(LEASE, (self._lease_keys, [*args]))[0]
@@ -151,15 +174,12 @@ class _RedisSession(Session):
         return bool(self._eval(PUT_STEP, ([shard + key, f"{shard}_steps:{key}"], [version, name, data]))[0])
 
     def steps(self, key: str) -> dict[str, bytes]:
-        pairs = self._walk("HSCAN", f"{self._shard(key)}_steps:{key}")
-        return {name.decode(): data for name, data in pairs}
-
-    def _walk(self, command: str, key: str, *options: str) -> Iterator[tuple[bytes, Any]]:
+        found: dict[str, bytes] = {}
         cursor = None
-        while cursor != 0:
-            [(reply, page)] = self._send((command, key, cursor or 0, "COUNT", 500, *options))
-            cursor = int(reply)
-            yield from zip(page[::2], page[1::2], strict=True)
+        while cursor != b"0":
+            [(cursor, page)] = self._send(("HSCAN", f"{self._shard(key)}_steps:{key}", cursor or 0))
+            found.update(zip(map(_text, page[::2]), page[1::2], strict=True))
+        return found
 
     def open_lease(self, lease: str, ttl: int, owner: str) -> None:
         self._lease("open", lease, ttl, owner, EXPIRED_LEASE_MEMORY)
@@ -178,7 +198,7 @@ class _RedisSession(Session):
         cursor = None
         while cursor != b"0":
             cursor, page = self._lease("list", cursor or 0)
-            found |= {lease: LeaseRow(lease.decode(), left, owner.decode()) for lease, left, owner in page}
+            found |= {lease: LeaseRow(_text(lease), left, _text(owner)) for lease, left, owner in page}
         return list(found.values())
 
     def holders(self) -> dict[str, int | None]:
@@ -190,32 +210,32 @@ class _RedisSession(Session):
             pages = self._eval(HOLDERS, *[([index], [start, 0]) for index in indexes])
             leases = list({lease for page in pages for lease, _ in page})
             found = zip(leases, self._lease("left", *leases) if leases else [], strict=True)
-        return {lease.decode(): _left(left) for lease, left in found}
+        return {_text(lease): _left(left) for lease, left in found}
 
     def held(self, lease: str) -> list[str]:
         span = (f"[{lease}", f"({lease}~")
         pages = self._send(*[("ZRANGEBYLEX", shard + "_held", *span) for shard in self._shards])
-        return [member[LEASE_ID_LENGTH:].decode() for page in pages for member in page]
+        return [_text(member[LEASE_ID_LENGTH:]) for page in pages for member in page]
 
     def scan(self) -> Iterator[tuple[str, Row]]:
-        try:
-            for names in self._connected().scan(f"{self._prefix}??}}:[^_]*"):
-                values = self._connected().send([("MGET", name) for name in names])
+        options = ("MATCH", f"{self._prefix}??}}:[^_]*", "COUNT", 1000)
+        for node in self._primaries():
+            cursor = None
+            while cursor != b"0":
+                [(cursor, names)] = self._send(("SCAN", cursor or 0, *options), to=node)
+                values = self._send(*[("MGET", name) for name in names], to=node)
                 for name, (value,) in zip(names, values, strict=True):
                     if row := _row(value):
-                        yield name.partition(b"}:")[2].decode(errors="replace"), row
-        except Exception as error:
-            raise self._fault(error) from error
+                        yield _text(name.partition(b"}:")[2]), row
 
     def check(self) -> list[Finding]:
         self.lease_left("0" * LEASE_ID_LENGTH)
         try:
-            nodes = self._connected().memory_info()
-        except (NoPermissionError, ResponseError):
+            reports = [_text(self._send(("INFO", "memory"), to=node)[0]) for node in self._primaries()]
+        except _Refused:
             return []  # INFO is often closed to an ACL user or on a hosted server.
-        except Exception as error:
-            raise self._fault(error) from error
-        policies = {node.get("maxmemory_policy") for node in nodes if int(node.get("maxmemory", 0))}
+        nodes = [dict(re.findall(r"(\w+):(\S+)", report)) for report in reports]
+        policies = {node.get("maxmemory_policy") for node in nodes if node.get("maxmemory") != "0"}
         return [
             Finding(
                 f"Redis has maxmemory-policy {policy}: when full, it forgets which jobs have finished.",

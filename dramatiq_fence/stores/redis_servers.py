@@ -1,17 +1,21 @@
-"""Reaching Redis in its forms (one server, Sentinel, Cluster) over connections of our own."""
+"""Finding the Redis server that a URL or a client names, and talking to it on connections of our own."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+import os
+import re
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
+from random import random
 from typing import Any, Protocol
 
-from redis import Redis, RedisCluster, Sentinel
+from redis import BlockingConnectionPool, Redis, RedisCluster, RedisError
 from redis.backoff import NoBackoff
-from redis.cluster import ClusterNode
 from redis.connection import Connection, SSLConnection, UnixDomainSocketConnection, parse_url
+from redis.crc import key_slot
 from redis.retry import Retry
 from redis.sentinel import SentinelConnectionPool
 
@@ -19,206 +23,230 @@ from ..errors import SettingError
 from .urls import split_url
 
 Command = tuple[Any, ...]
+Settings = dict[str, Any]
 
 #: What is taken over from a client, beside its TLS settings: where the server is and who we are to it.
 SETTINGS = {"host", "port", "path", "db", "username", "password", "credential_provider", "client_name"}
 SCHEMES = {"redis": "redis", "rediss": "rediss", "valkey": "redis", "valkeys": "rediss", "unix": "unix"}
+# redis-py is more lenient: it takes a stray part of a password for the host, and any word for database 0.
+TCP_URL = re.compile(r"[^/?#]*(/\d*/?)?(\?[^@#]*)?")
+UNIX_URL = re.compile(r"([^/?#]*@)?/[^?#]+(\?[^@#]*)?")
 # A socket's timeout covers a whole sendall, so a large value goes out in pieces.
 PIECE = 1 << 20
 
 
 class Wire(Protocol):
     def send(self, commands: Sequence[Command]) -> list[Any]:
-        """The raw RESP2 replies, from one round trip per node."""
+        """The raw RESP2 replies, from one round trip. After an error the wire has to be closed."""
 
-    def scan(self, pattern: str) -> Iterator[list[bytes]]: ...
-
-    def memory_info(self) -> list[dict[str, Any]]: ...
+    def primaries(self) -> Sequence[Wire]:
+        """For commands that have no key."""
 
     def close(self) -> None: ...
 
 
-def _settings(kwargs: dict[str, Any], connection_class: type | None) -> dict[str, Any]:
-    tls = bool(kwargs.get("ssl")) or issubclass(connection_class or Connection, SSLConnection)
-    wanted = [name for name in kwargs if name in SETTINGS or (tls and name.startswith("ssl_"))]
-    return {name: kwargs[name] for name in wanted if kwargs[name] is not None} | (
-        {"ssl": True} if tls else {}
-    )
+def _settings(kwargs: Settings, connection_class: type | None) -> Settings:
+    settings = {name: value for name, value in kwargs.items() if name in SETTINGS and value is not None}
+    if kwargs.get("ssl") or issubclass(connection_class or Connection, SSLConnection):
+        # None is a value here: ssl_cert_reqs=None turns verification off.
+        settings |= {name: value for name, value in kwargs.items() if name.startswith("ssl_")} | {"ssl": True}
+    return settings
 
 
-def _pool_settings(pool: Any) -> dict[str, Any]:
+def _pool_settings(pool: Any) -> Settings:
     return _settings(pool.connection_kwargs, pool.connection_class)
 
 
-@dataclass(frozen=True)
+def _url_settings(url: str) -> Settings:
+    scheme, rest = split_url(url)
+    if scheme not in SCHEMES:
+        raise SettingError(f"store: a Redis URL starts with one of {', '.join(SCHEMES)}, then ://.")
+    url, kwargs = f"{SCHEMES[scheme]}://{rest}", None
+    if (UNIX_URL if scheme == "unix" else TCP_URL).fullmatch(rest):
+        with suppress(ValueError):  # Its text can quote a part of the password.
+            kwargs = parse_url(url.partition("?")[0])
+    if not kwargs:
+        raise SettingError(
+            "store: the Redis URL cannot be read. Write redis://user:password@host:port/db or "
+            "unix:///path?db=0, and percent-encode any of / ? # @ [ ] in the password."
+        )
+    try:
+        pool = BlockingConnectionPool.from_url(url)
+        pool.make_connection()  # Checks the options, and opens nothing.
+    except (TypeError, ValueError, RedisError) as error:
+        raise SettingError(f"store: the {scheme}:// URL has a bad option: {error}") from None
+    return _pool_settings(pool)
+
+
+@dataclass
 class Server:
     """How to reach a server, as plain data."""
 
-    settings: dict[str, Any] = field(repr=False)
-    #: The addresses of some nodes of a Cluster.
-    nodes: list[tuple[str, int]] = field(default_factory=list)
-    #: With Sentinel: the service's name, and the settings for each sentinel.
+    settings: Settings = field(repr=False)
+    #: Those who know where the primaries are: the sentinels, or nodes of a Cluster.
+    guides: list[Settings] = field(default_factory=list, repr=False)
+    #: With Sentinel: the service's name, and redis-py's min_other_sentinels and force_master_ip.
     service: str = ""
-    sentinels: list[dict[str, Any]] = field(default_factory=list, repr=False)
     min_other_sentinels: int = 0
+    forced_host: str | None = None
+    #: With a Cluster: redis-py's address_remap.
+    remap: Callable[[tuple[str, int]], tuple[str, int]] | None = None
+    #: By address, whether a guide was of no help when it was last asked.
+    failed: dict[str, bool] = field(default_factory=dict, repr=False)
 
     @classmethod
     def of(cls, source: object) -> Server:
         if isinstance(source, str):
-            return cls._of_url(source)
+            return cls(_url_settings(source))
         if isinstance(source, RedisCluster):
-            nodes = [(node.host, node.port) for node in source.get_nodes()]
             kwargs = source.get_connection_kwargs()
             settings = _settings(kwargs, kwargs.get("connection_class"))
-            if remap := source.nodes_manager.address_remap:
-                settings["address_remap"] = remap
-            return cls({k: v for k, v in settings.items() if k not in ("host", "port")}, nodes)
+            nodes = [settings | {"host": node.host, "port": node.port} for node in source.get_nodes()]
+            return cls(settings, nodes, remap=source.nodes_manager.address_remap)
         if not isinstance(source, Redis):
             kind = f"{type(source).__module__}.{type(source).__name__}"
             raise SettingError(f"store: expected a URL, a redis.Redis or a redis.RedisCluster, not {kind}.")
         pool = source.connection_pool
-        if isinstance(pool, SentinelConnectionPool):
-            manager = pool.sentinel_manager
-            sentinels = [_pool_settings(client.connection_pool) for client in manager.sentinels]
-            return cls(_pool_settings(pool), [], pool.service_name, sentinels, manager.min_other_sentinels)
-        if not any(base.__module__.startswith("redis.") for base in pool.connection_class.__mro__) or (
-            pool.connection_class.__module__.startswith("fakeredis")
-        ):
+        if pool.connection_class.__module__.startswith("fakeredis"):
             raise SettingError('store: this Redis client talks to no real server. Pass store="memory://".')
-        return cls(_pool_settings(pool))
-
-    @classmethod
-    def _of_url(cls, url: str) -> Server:
-        scheme, rest = split_url(url)
-        if scheme not in SCHEMES:
-            raise SettingError(f"store: a Redis URL starts with one of {', '.join(SCHEMES)}, then ://.")
-        try:
-            kwargs = dict(parse_url(f"{SCHEMES[scheme]}://{rest}"))
-        except ValueError:
-            kwargs = {}  # The parser's own message can quote a part of the password.
-        authority = rest.partition("/")[0].partition("?")[0].partition("#")[0]
-        if not kwargs or (scheme != "unix" and "@" in rest.partition("?")[0] and "@" not in authority):
-            raise SettingError(
-                "store: the Redis URL cannot be read. Write redis://user:password@host:port/db, "
-                "and percent-encode any of / ? # @ in the password."
-            )
-        return cls(_settings(kwargs, kwargs.get("connection_class")))
+        if not isinstance(pool, SentinelConnectionPool):
+            return cls(_pool_settings(pool))
+        manager = pool.sentinel_manager
+        sentinels = [_pool_settings(client.connection_pool) for client in manager.sentinels]
+        forced_host = getattr(manager, "_force_master_ip", None)
+        return cls(
+            _pool_settings(pool), sentinels, pool.service_name, manager.min_other_sentinels, forced_host
+        )
 
     @property
     def clustered(self) -> bool:
-        return bool(self.nodes)
+        return bool(self.guides) and not self.service
 
     @property
     def location(self) -> str:
-        settings = self.settings
-        if self.nodes:
-            return "redis+cluster://{}:{}".format(*min(self.nodes))
-        address = f"{settings.get('host', 'localhost')}:{settings.get('port', 6379)}"
-        scheme = "redis+sentinel" if self.service else "unix" if "path" in settings else "redis"
-        return f"{scheme}://{self.service or settings.get('path', address)}/{settings.get('db', 0)}"
+        db = self.settings.get("db", 0)
+        if self.service:
+            return f"redis+sentinel://{self.service}/{db}"
+        if self.guides:
+            return f"redis+cluster://{min(map(_address, self.guides))}"
+        if "path" in self.settings:
+            return f"unix://{self.settings['path']}?db={db}"
+        return f"{'rediss' if 'ssl' in self.settings else 'redis'}://{_address(self.settings)}/{db}"
 
     def recipe(self) -> Any:
         try:
-            return json.loads(json.dumps(vars(self)))
+            return json.loads(json.dumps(vars(self), default=os.fsdecode))
         except TypeError:
             raise SettingError(
                 'renewal="process" cannot hand this Redis client\'s settings to another process, as they '
-                "hold objects such as a credential provider. Give the store as a URL."
+                "hold an object such as a credential provider or an address_remap."
             ) from None
 
     def connect(self, timeout: float) -> Wire:
-        # The caller repeats a failed call. A retry in here would only hide the fault past its timeout.
-        ours = {
-            "socket_timeout": timeout,
-            "socket_connect_timeout": timeout,
-            "retry": Retry(NoBackoff(), 0),
-            "protocol": 2,
-        }
-        if self.nodes:
-            return _Cluster(self.nodes, self.settings | ours)
-        return _Single(self.settings | ours | (self._ask_sentinels(ours) if self.service else {}))
+        if not self.guides and not self.service:
+            return _Single(self.settings, timeout)
+        follow = self._follow_sentinel if self.service else self._follow_node
+        problem: Exception | None = None
+        # One that hangs costs a whole timeout. One that is cut off from the rest gives the same stale answer.
+        for guide in sorted(self.guides, key=lambda each: (self.failed.get(_address(each), False), random())):
+            try:
+                with closing(_Single(guide, timeout)) as wire:
+                    found = follow(wire, guide, timeout)
+            except (RedisError, OSError) as error:
+                problem, self.failed[_address(guide)] = error, True
+            else:
+                self.failed[_address(guide)] = False
+                return found
+        raise ConnectionError(f"no primary was found for {self.location}: {problem}")
 
-    def _ask_sentinels(self, ours: dict[str, Any]) -> dict[str, Any]:
-        manager = Sentinel([], self.min_other_sentinels)
-        clients = [Redis(**settings | ours) for settings in self.sentinels]
-        manager.sentinels = list(clients)
-        try:
-            host, port = manager.discover_master(self.service)
-        except Exception as error:
-            # redis-py's message lists each sentinel's client, which some versions print whole.
-            raise ConnectionError(f"no sentinel names a primary for {self.service!r}") from type(error)()
-        finally:
-            for client in clients:
-                client.close()
-        # The one that answered is asked first next time.
-        self.sentinels.insert(0, self.sentinels.pop(clients.index(manager.sentinels[0])))
-        return {"host": host, "port": port}
+    def _follow_sentinel(self, wire: Wire, guide: Settings, timeout: float) -> Wire:
+        for reply in wire.send([("SENTINEL", "MASTERS")])[0]:
+            state = {
+                name.decode(): value.decode() for name, value in zip(reply[::2], reply[1::2], strict=True)
+            }
+            trusted = int(state["num-other-sentinels"]) >= self.min_other_sentinels
+            if state["name"] == self.service and trusted and "_down" not in state["flags"]:
+                address = {"host": self.forced_host or state["ip"], "port": int(state["port"])}
+                return _Single(self.settings | address, timeout)
+        raise ConnectionError(f"the sentinel at {_address(guide)} knows no working one")
+
+    def _follow_node(self, wire: Wire, guide: Settings, timeout: float) -> Wire:
+        spans, nodes = [], {}
+        for first, last, (host, port, *_), *_ in wire.send([("CLUSTER", "SLOTS")])[0]:
+            # A node that has no name for another means its own host.
+            address = (host.decode() if host else guide["host"], port)
+            host, port = self.remap(address) if self.remap else address
+            if (host, port) not in nodes:
+                settings = self.settings | {"host": host, "port": port}
+                nodes[host, port] = _Single(settings, timeout)
+                if settings not in self.guides:  # In time, every node that the client knew may be replaced.
+                    self.guides = [*self.guides, settings]
+            spans.append((range(first, last + 1), nodes[host, port]))
+        if not spans:
+            raise ConnectionError(f"the node at {_address(guide)} has left the cluster")
+        return _Cluster(spans)
+
+
+def _address(settings: Settings) -> str:
+    return f"{settings.get('host', 'localhost')}:{settings.get('port', 6379)}"
 
 
 class _Single:
     """One bare connection: a client's layers cost more CPU than all else that the fence does for a job."""
 
-    def __init__(self, settings: dict[str, Any]) -> None:
+    def __init__(self, settings: Settings, timeout: float) -> None:
+        settings = settings | {"socket_timeout": timeout, "socket_connect_timeout": timeout}
         tls = settings.pop("ssl", False)
         kind: Any = UnixDomainSocketConnection if "path" in settings else SSLConnection if tls else Connection
-        self._connection: Any = kind(**settings)
+        # The caller repeats a failed call. A retry in here would only hide the fault past its timeout.
+        self.connection: Any = kind(**settings, retry=Retry(NoBackoff(), 0), protocol=2)
 
-    def send(self, commands: Sequence[Command]) -> list[Any]:
-        connection = self._connection
+    def write(self, commands: Sequence[Command]) -> None:
+        connection = self.connection
         packed = b"".join([part for command in commands for part in connection.pack_command(*command)])
         view = memoryview(packed)
         connection.send_packed_command([view[at : at + PIECE] for at in range(0, len(view), PIECE)], False)
-        return [connection.read_response() for _ in commands]
 
-    def scan(self, pattern: str) -> Iterator[list[bytes]]:
-        cursor = None
-        while cursor != b"0":
-            [(cursor, names)] = self.send([("SCAN", cursor or 0, "MATCH", pattern, "COUNT", 1000)])
-            yield names
+    def send(self, commands: Sequence[Command]) -> list[Any]:
+        self.write(commands)
+        return [self.connection.read_response() for _ in commands]
 
-    def memory_info(self) -> list[dict[str, Any]]:
-        [text] = self.send([("INFO", "memory")])
-        return [dict(line.split(":", 1) for line in text.decode().splitlines() if ":" in line)]
+    def primaries(self) -> Sequence[Wire]:
+        return [self]
 
     def close(self) -> None:
-        self._connection.disconnect()
+        self.connection.disconnect()
 
 
 class _Cluster:
-    def __init__(self, nodes: list[tuple[str, int]], settings: dict[str, Any]) -> None:
-        self._client: Any = RedisCluster(
-            startup_nodes=[ClusterNode(host, port) for host, port in nodes],
-            require_full_coverage=False,
-            **settings,
-        )
+    """One map of the slots. A redirection is a fault like any other, after which the map is read again.
+
+    redis-py's own client would sleep and retry past the timeout, and quote jobs' arguments in its errors.
+    """
+
+    def __init__(self, spans: list[tuple[range, _Single]]) -> None:
+        self._spans = spans
+
+    def _node(self, command: Command) -> _Single:
+        key = command[3 if command[0].startswith("EVAL") else 1]
+        slot = key_slot(key if isinstance(key, bytes) else key.encode())
+        for span, node in self._spans:
+            if slot in span:
+                return node
+        raise ConnectionError(f"no node serves slot {slot}")
 
     def send(self, commands: Sequence[Command]) -> list[Any]:
-        client = self._client
-        # Without its callbacks the client hands replies over as they came.
-        for node in client.get_nodes():
-            client.get_redis_connection(node).response_callbacks.pop("HSCAN", None)
-        pipeline = client.pipeline()
-        for command in commands:
-            pipeline.execute_command(*command)
-        # Left to raise by itself, the pipeline would quote the command, with the job's arguments in it.
-        replies: list[Any] = pipeline.execute(raise_on_error=False)
-        for reply in replies:
-            if isinstance(reply, Exception):
-                raise reply
-        return replies
+        nodes = [self._node(command) for command in commands]
+        shares = defaultdict(list)
+        for node, command in zip(nodes, commands, strict=True):
+            shares[node].append(command)
+        for node, share in shares.items():
+            node.write(share)
+        return [node.connection.read_response() for node in nodes]
 
-    def scan(self, pattern: str) -> Iterator[list[bytes]]:
-        for node in self._client.get_primaries():
-            cursor = None
-            while cursor != 0:
-                cursor, names = self._client.get_redis_connection(node).scan(cursor or 0, pattern, 1000)
-                yield names
-
-    def memory_info(self) -> list[dict[str, Any]]:
-        return [
-            self._client.get_redis_connection(node).info("memory") for node in self._client.get_primaries()
-        ]
+    def primaries(self) -> Sequence[Wire]:
+        return list({node: None for _, node in self._spans})
 
     def close(self) -> None:
-        with suppress(Exception):
-            self._client.close()
+        for node in self.primaries():
+            node.close()

@@ -23,7 +23,10 @@ for i = 1, #KEYS / 3 do
   elseif version ~= expected and expected ~= "*" then
     replies[i] = head ~= "" and redis.call("GET", row) or 0
   else
-    -- SET comes first: out of memory, Redis refuses a script's first write or none.
+    -- What can be refused comes first. Out of memory, Redis refuses a script's first write or none.
+    local old, new = lease_of(head), lease_of(value)
+    local name = old ~= new and string.match(row, "}:(.*)")
+    if name and new then redis.call("ZADD", index, 0, new .. name) end
     if keep == "" then
       redis.call("SET", row, value)
     elseif keep == "0" then
@@ -31,12 +34,7 @@ for i = 1, #KEYS / 3 do
     else
       redis.call("SET", row, value, "PX", keep)
     end
-    local old, new = lease_of(head), lease_of(value)
-    if old ~= new then
-      local name = string.match(row, "}:(.*)")
-      if old then redis.call("ZREM", index, old .. name) end
-      if new then redis.call("ZADD", index, 0, new .. name) end
-    end
+    if name and old then redis.call("ZREM", index, old .. name) end
     if has_steps == "1" then
       if keep == "" then redis.call("PERSIST", steps) else redis.call("PEXPIRE", steps, keep) end
     end
