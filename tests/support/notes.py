@@ -6,13 +6,13 @@ import time
 from pathlib import Path
 
 
-def wait_until(condition, timeout=30, what=None):
+def wait_until(condition, timeout=30, what=None, *, every=0.02):
     """Returns the condition's value once it is true."""
     deadline = time.monotonic() + timeout
     while not (value := condition()):
         if time.monotonic() > deadline:
             raise TimeoutError(f"waited {timeout} s for {what or condition}")
-        time.sleep(0.02)
+        time.sleep(every)
     return value
 
 

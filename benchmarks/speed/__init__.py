@@ -1,0 +1,1 @@
+"""What the fence costs, against plain Dramatiq and the usual recipe."""

@@ -1,0 +1,90 @@
+"""The application that is measured. A worker keeps its figures in memory, and writes them when it stops."""
+
+import json
+import os
+import time
+from array import array
+from pathlib import Path
+
+import dramatiq
+from dramatiq.brokers.redis import RedisBroker
+from dramatiq.results import Results
+from dramatiq.results.backends import RedisBackend
+
+from benchmarks.faults.recipe import Recipe
+from dramatiq_fence import Fence
+from tests.support.app import CONFIG, standard_middleware
+from tests.support.notes import Notes
+
+
+class Probe(dramatiq.Middleware):
+    """Has no hook on a job's path, unless `time_jobs` asks for the time from pick-up to ack."""
+
+    def __init__(self, config):
+        self.config = config
+        self.runs = array("B", bytes(config.get("jobs", 0)))
+        self.figures = {"first": None, "last": None, "job_ms": [], "renewal_ms": [], "events": []}
+
+    def ran(self, number):
+        self.runs[number] += 1
+        now = self.figures["last"] = time.monotonic()
+        self.figures["first"] = self.figures["first"] or now
+
+    def __call__(self, event):
+        self.figures["events"].append(event.name)
+
+    def observe_renewal(self, milliseconds):
+        self.figures["renewal_ms"].append(milliseconds)
+
+    def after_worker_thread_boot(self, broker, thread):
+        def timed(message, process=thread.process_message):
+            started = time.perf_counter()
+            process(message)
+            self.figures["job_ms"].append((time.perf_counter() - started) * 1000)
+
+        if self.config.get("time_jobs"):
+            thread.process_message = timed
+
+    def before_worker_shutdown(self, broker, worker):
+        path = Path(self.config["folder"], f"figures-{os.getpid()}.json")
+        path.write_text(json.dumps({**self.figures, "runs": list(self.runs)}))
+
+
+def build(config):
+    url, namespace = config["broker_url"], config["namespace"]
+    probe, notes = Probe(config), Notes(config["folder"])
+    broker = RedisBroker(url=url, namespace=namespace, middleware=[*standard_middleware(), probe])
+    if config["fence"] is not None:
+        broker.add_middleware(Fence(listeners=[probe], **config["fence"]))
+    recipe = Recipe(url, 60_000) if config.get("recipe") else None
+
+    @dramatiq.actor(broker=broker)
+    def job(number, seconds):
+        def work():
+            if seconds:
+                time.sleep(seconds)
+            probe.ran(number)
+            return ""
+
+        recipe.once(f"{namespace}:{number}", work) if recipe else work()
+
+    @dramatiq.actor(broker=broker)
+    def wait(name):
+        notes.add("start", name)
+        while not notes.gate_is_open("end"):
+            time.sleep(1)
+
+    if config.get("results"):
+        backend = RedisBackend(url=url, namespace=f"{namespace}:results")
+        broker.add_middleware(Results(backend=backend, result_ttl=10_000))
+
+        @dramatiq.actor(broker=broker, store_results=True)
+        def echo(number, text):
+            probe.ran(number)
+            return text
+
+    return broker
+
+
+def setup():
+    dramatiq.set_broker(build(json.loads(os.environ[CONFIG])))

@@ -1,0 +1,141 @@
+"""How the stores bear a long history and many writers, and how soon a dead worker's job runs again."""
+
+import multiprocessing
+import statistics
+import time
+import uuid
+from collections import defaultdict
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import suppress
+
+from dramatiq import Message
+
+from dramatiq_fence import identity, rules
+from dramatiq_fence.ledger import entry_write
+from dramatiq_fence.record import State
+from dramatiq_fence.stores import open_store
+from dramatiq_fence.stores.base import ABSENT
+
+from .bench import LABELS, STORES, in_turn, jobs_per_second, spread
+
+HISTORIES = [0, 100_000, 1_000_000]
+NAMESPACE = "history"
+BATCH = 8
+#: Seconds after which a job that has not restarted is reported as such.
+PATIENCE = 600
+
+
+def _entries(keep):
+    """A no-op job's record while it runs, and once it is settled."""
+    job = identity.describe(Message("default", "job", (1, 0), {}, {}), copy_id=str(uuid.uuid4()))
+    me = rules.Claimant(identity.random_hex(16), identity.random_hex(16), 60_000, "host:1", 0)
+    running = rules.decide(None, job, rules.Policy(3, 20, keep, 0), me).entry
+    return running, rules.settle(running._replace(state=State.COMPLETED), me.id)
+
+
+def _with_history(url, records):
+    session, (_, settled) = open_store(url).session(NAMESPACE, 60), _entries(86_400_000)
+    for _ in range(records // 1000):
+        session.swap([entry_write(str(uuid.uuid4()), ABSENT, settled) for _ in range(1000)])
+    session.close()
+    return url
+
+
+def _seconds_to_restart(bench, variant, fence, settle=0):
+    with bench.fleet(variant, fence) as fleet:
+        holder = fleet.worker(env={})
+        fleet.broker.get_actor("wait").send("a")
+        fleet.notes.wait("start")
+        fleet.worker(**({} if fence else {"env": {}}))
+        time.sleep(settle)
+        killed_at = time.time()
+        holder.kill()
+        with suppress(TimeoutError):
+            seconds = fleet.notes.wait("start", count=2, timeout=PATIENCE)["at"] - killed_at
+            fleet.notes.open_gate("end")
+            fleet.workers[-1].stop()
+            return seconds
+    return None
+
+
+def history(bench):
+    rows = [["Store", "Records", "Throughput against empty", "Seconds to restart", "Scan for orphans, ms"]]
+    for store in bench.options.stores:
+        urls = {
+            size: _with_history(bench.private_store(store), size)
+            for size in bench.progress(HISTORIES, "Filling")
+        }
+        rates, restarts, scans = defaultdict(list), defaultdict(list), defaultdict(list)
+        for number in bench.progress(range(bench.options.rounds), f"History on {STORES[store]}"):
+            for size in in_turn(HISTORIES, number):
+                fence = {"store": urls[size], "namespace": NAMESPACE}
+                rates[size].append(jobs_per_second(bench, store, jobs=5000, threads=8, fence=fence))
+                restarts[size].append(_seconds_to_restart(bench, store, fence | {"lease_ttl": 1000}))
+                scans[size].append(_scan_ms(urls[size]))
+        for size in HISTORIES:
+            ratios = [rate / empty for rate, empty in zip(rates[size], rates[0], strict=True)]
+            rows.append(
+                [STORES[store], f"{size:,}", spread(ratios), spread(restarts[size]), spread(scans[size])]
+            )
+    return rows
+
+
+def _scan_ms(url):
+    session, times = open_store(url).session(NAMESPACE, 60), []
+    for _ in range(21):
+        started = time.perf_counter()
+        session.holders()
+        times.append((time.perf_counter() - started) * 1000)
+    session.close()
+    return statistics.median(times)
+
+
+def _write_jobs(url, start, seconds):
+    session, (running, settled) = open_store(url).session("ceiling", 60), _entries(60_000)
+    session.holders()
+    time.sleep(max(0, start - time.time()))
+    done, claims = 0, []
+    while time.time() < start + seconds:
+        finishes = [entry_write(claim.key, claim.version, settled) for claim in claims]
+        claims = [entry_write(str(uuid.uuid4()), ABSENT, running) for _ in range(BATCH // 2)]
+        if any(reply is not True for reply in session.swap(claims + finishes)):
+            raise AssertionError("a write was refused")
+        done += len(finishes)
+    return done / seconds
+
+
+def ceiling(bench):
+    counts = [1, 2, 4]
+    rows = [["Store", *(f"{count} writing, jobs/s" for count in counts)]]
+    with ProcessPoolExecutor(max(counts), multiprocessing.get_context("spawn")) as pool:
+        list(pool.map(time.sleep, [1] * max(counts)))
+        for store in bench.options.stores:
+            url, rates = bench.private_store(store), defaultdict(list)
+            for number in bench.progress(range(bench.options.rounds), f"Ceiling of {STORES[store]}"):
+                for count in in_turn(counts, number):
+                    start = time.time() + 0.7
+                    writers = [pool.submit(_write_jobs, url, start, 1.5) for _ in range(count)]
+                    rates[count].append(sum(writer.result() for writer in writers))
+            rows.append([STORES[store], *(spread(rates[count], 0) for count in counts)])
+    return rows
+
+
+def recovery(bench):
+    # All at once: they do nothing but wait. The kills fall at different points between two renewals.
+    cases = [("plain", {}, 0), ("redis", {}, 20), ("redis", {"lease_ttl": 10_000}, 10 / 3)]
+    rounds = bench.options.rounds
+    with ThreadPoolExecutor(len(cases) * rounds) as pool:
+        trials = [
+            [pool.submit(_seconds_to_restart, bench, variant, fence, gap * n / rounds) for n in range(rounds)]
+            for variant, fence, gap in cases
+        ]
+        rows = [["", "Seconds from kill -9 to restart, each trial"]]
+        for (variant, fence, _), futures in bench.progress(list(zip(cases, trials, strict=True)), "Recovery"):
+            seconds = sorted((future.result() for future in futures), key=lambda value: value or PATIENCE)
+            label = LABELS[variant] + (
+                f", `lease_ttl={fence['lease_ttl']}`" if fence else ", default settings"
+            )
+            rows.append(
+                [label, ", ".join(f"{value:.0f}" if value else f"over {PATIENCE}" for value in seconds)]
+            )
+    return rows

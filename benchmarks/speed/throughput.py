@@ -1,0 +1,81 @@
+"""Jobs per second, and the time that one job takes."""
+
+import statistics
+import time
+from collections import defaultdict
+
+from tests.support.notes import wait_until
+
+from .bench import LABELS, finish, in_turn, jobs_per_second, spread, waiting
+
+#: Threads, and milliseconds per job.
+WORKLOADS = [(8, 0), (64, 0), (8, 50)]
+
+
+def throughput(bench):
+    options = bench.options
+    variants = ["plain", "recipe", *options.stores]
+    workloads = WORKLOADS
+    if options.threads or options.job_ms is not None:
+        workloads = [(options.threads or 8, options.job_ms or 0)]
+    rows, bench.ratios = [["Work", "Plain Dramatiq, jobs/s", *(LABELS[name] for name in variants[1:])]], {}
+    for threads, length in workloads:
+        work = f"{f'{length} ms' if length else 'No-op'} jobs, {threads} threads"
+        jobs = options.jobs or (max(4000 // length, 5) * threads if length else 8000) * options.processes
+        load = {"jobs": jobs, "threads": threads, "seconds": length / 1000, "processes": options.processes}
+        rates = defaultdict(list)
+        for number in bench.progress(range(options.rounds), work):
+            for variant in in_turn(variants, number):
+                rates[variant].append(jobs_per_second(bench, variant, **load))
+        ratios = bench.ratios[work] = {
+            name: [rate / plain for rate, plain in zip(rates[name], rates["plain"], strict=True)]
+            for name in variants[1:]
+        }
+        rows.append([work, spread(rates["plain"], 0), *map(spread, ratios.values())])
+    return rows
+
+
+def _one_at_a_time(bench, variant, jobs, send, **config):
+    with bench.fleet(variant, jobs=jobs, time_jobs=True, **config) as fleet:
+        fleet.worker(threads=8)
+        for number in range(jobs):
+            send(fleet.broker, number)
+            wait_until(lambda: not waiting(fleet), 120, every=0.01)
+        [figures] = finish(fleet)
+    return figures
+
+
+def latency(bench):
+    variants = ["plain", "recipe", *bench.options.stores]
+    times = defaultdict(list)
+    for number in bench.progress(range(bench.options.rounds), "Latency"):
+        for variant in in_turn(variants, number):
+            figures = _one_at_a_time(
+                bench, variant, 210, lambda broker, n: broker.get_actor("job").send(n, 0)
+            )
+            times[variant] += figures["job_ms"][10:]  # The first ones open the connections.
+    cuts = {name: statistics.quantiles(times[name], n=100) for name in variants}
+    rows = [["", "Median, ms", "Added", "p99, ms", "Added"]]
+    for name in variants:
+        pairs = [(cuts[name][at], cuts[name][at] - cuts["plain"][at]) for at in (49, 98)]
+        rows.append([LABELS[name], *(f"{value:.2f}" for pair in pairs for value in pair)])
+    return rows
+
+
+def payloads(bench):
+    variants = ["plain", *bench.options.stores]
+    rows = [["", "1 MB, ms per job", "10 MB, ms per job", "Slowest renewal, ms", "Leases lost"]]
+    for variant in bench.progress(variants, "Large messages"):
+        cells, renewals, lost = [], [], 0
+        for megabytes in (1, 10):
+
+            def send(broker, number, text="x" * megabytes * 1_000_000):
+                broker.get_actor("echo").send(number, text)
+                time.sleep(0.1)
+
+            figures = _one_at_a_time(bench, variant, 15, send, results=True, fence={"lease_ttl": 1000})
+            cells.append(spread(figures["job_ms"], 0))
+            renewals += figures["renewal_ms"][1:]
+            lost += figures["events"].count("lease_lost")
+        rows.append([LABELS[variant], *cells, *([f"{max(renewals):.0f}", lost] if renewals else ["", ""])])
+    return rows

@@ -1,0 +1,63 @@
+"""Where an interrupt can land, with real threads."""
+
+import sys
+import threading
+
+from dramatiq_fence import LeaseLost
+from dramatiq_fence.guard import Guard
+
+
+def test_no_interrupt_lands_outside_the_actor_however_it_races():
+    guard, done, escaped, ends = Guard(False), threading.Event(), [], {0: 0, 1: 0}
+
+    def interrupt():
+        while not done.is_set():
+            guard.stop()
+
+    def actor():
+        return sum(number for number in range(200))
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    (thread := threading.Thread(target=interrupt)).start()
+    try:
+        while min(ends.values()) < 200:
+            try:
+                guard = Guard(False)
+                ends[len(guard.call(actor))] += 1
+                actor()
+            except LeaseLost as error:
+                escaped.append(error)
+    finally:
+        done.set()
+        thread.join()
+        sys.setswitchinterval(interval)
+    assert not escaped
+
+
+def test_whatever_a_run_raises_after_its_interrupt_is_swallowed_but_a_result_counts():
+    def catching(guard, then):
+        def actor():
+            try:
+                guard.stop()
+                while True:
+                    pass
+            except LeaseLost:
+                return then()
+
+        return guard.call(actor)
+
+    assert catching(Guard(False), lambda: 1 / 0) == []
+    assert catching(Guard(False), lambda: "done") == ["done"]
+
+
+def test_an_interrupt_waits_for_the_end_of_a_shield():
+    guard, reached = Guard(False), []
+
+    def actor():
+        with guard.shield():
+            guard.stop()
+            reached.append("the end of the step")
+        reached.append("what follows")
+
+    assert (guard.call(actor), reached) == ([], ["the end of the step"])

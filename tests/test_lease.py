@@ -1,0 +1,147 @@
+"""The lease and the watchdog, on a clock that the test moves."""
+
+import pytest
+
+from dramatiq_fence import MemoryStore, StoreError, rules
+from dramatiq_fence.batcher import Batcher
+from dramatiq_fence.claim import Claim
+from dramatiq_fence.events import Outage
+from dramatiq_fence.identity import Job
+from dramatiq_fence.lease import Lease
+from dramatiq_fence.ledger import NOTHING, Ledger, Seen
+from dramatiq_fence.record import State
+from dramatiq_fence.watchdog import Watchdog
+
+TTL = 60
+
+
+class Process:
+    def __init__(self):
+        self.now, self.latency, self.down, self.events = 0, 0, False, []
+        self.store = MemoryStore(clock=lambda: self.now).session("", 1)
+        outage = Outage(self.announce, "")
+        self.lease = Lease(self, TTL * 1000, outage, self.announce, lambda: self.now)
+        self.watchdog = Watchdog(self.lease, self.announce, lambda work: work())
+        self.batcher = Batcher(self.store, outage, 1)
+        self.ledger = Ledger(self.batcher)
+        self.lease.renew()
+
+    def announce(self, name, **fields):
+        self.events.append((name, fields.get("reason")))
+
+    def __getattr__(self, name):
+        """The lease's session."""
+
+        def call(*args):
+            if self.down:
+                raise StoreError("down")
+            reply = getattr(self.store, name)(*args)
+            self.now += self.latency
+            return reply
+
+        return call
+
+    def claim(self, max_stalls=3):
+        me = rules.Claimant("me", self.lease.term.id, TTL * 1000, "", 0)
+        entry = rules.decide(
+            None, Job("key", "id", "job", 0, ""), rules.Policy(max_stalls, None, 1, 1), me
+        ).entry
+        _, seen = self.ledger.update("key", NOTHING, lambda _: entry, bool)
+        claim = Claim(self.ledger, self.lease, "key", "me", seen, self.lease.term)
+        claim.guard.inside = True
+        self.watchdog.watch(claim, {})
+        return claim
+
+    def wait(self, seconds):
+        """With the watchdog running, and every renewal hanging or failing."""
+        for _ in range(int(seconds * 4)):
+            self.now += 0.25
+            self.watchdog.tick()
+
+
+@pytest.fixture
+def process():
+    process = Process()
+    yield process
+    process.batcher.close()
+
+
+def test_the_lease_is_renewed_three_times_per_ttl(process):
+    process.latency = 2
+    assert process.lease.renew() == TTL / 3 - 2
+
+
+def test_a_run_is_stopped_before_the_lease_expires_counted_from_the_send(process):
+    claim = process.claim()
+    process.latency = 10
+    process.lease.renew()
+    process.wait(43)
+    assert not claim.guard.stopping
+    process.wait(1)
+    assert claim.guard.stopping and process.store.lease_left(claim.term.id) > 0
+
+
+def test_a_last_attempt_is_spared(process):
+    claim = process.claim(max_stalls=0)
+    process.wait(10 * TTL)
+    assert not claim.guard.stopping
+    assert process.events.count(("last_attempt_spared", None)) == 1
+
+
+def test_an_expired_lease_is_replaced_and_its_run_goes_on(process):
+    claim, old = process.claim(), process.lease.term.id
+    process.wait(TTL)
+    assert claim.guard.stopping
+    process.lease.renew()
+    process.wait(0.25)
+    assert not claim.guard.stopping
+    assert process.store.get("key").lease == process.lease.term.id != old
+    assert process.store.lease_left(old) <= 0
+
+
+def test_a_run_that_was_taken_over_is_stopped_at_once(process):
+    claim = process.claim()
+    process.ledger.update(
+        "key", claim.seen, lambda seen: seen.entry._replace(run="other", holder="other"), bool
+    )
+    process.store.release_lease(claim.term.id)
+    process.lease.renew()
+    process.wait(0.25)
+    assert claim.guard.stopping
+
+
+def test_waking_from_a_freeze_gives_one_quick_try_and_no_second(process):
+    claim = process.claim()
+    process.now += 2 * TTL
+    process.watchdog.tick()
+    assert not claim.guard.stopping
+    assert process.events == [("lease_lost", "starved")]
+    process.now += 2 * TTL
+    process.watchdog.tick()
+    assert claim.guard.stopping
+
+
+def test_an_outage_ends_being_in_touch_and_is_announced_once(process):
+    process.now += 10
+    assert process.lease.in_touch() == 10_000
+    process.down = True
+    assert [process.lease.renew() for _ in range(4)] == [0, 1, 1, 1]
+    process.down = False
+    process.lease.renew()
+    assert (process.lease.in_touch(), process.events) == (0, [("store_unavailable", None)])
+
+
+def test_late_news_of_an_adoption_does_not_replace_the_outcome(process):
+    claim = process.claim()
+    before = claim.seen
+    claim.update(lambda entry: entry._replace(state=State.FAILED), bool)
+    claim.note(Seen("older", before.entry, None, before.lease), claim.term, unless_since=before)
+    assert claim.entry.state is State.FAILED
+
+
+def test_a_last_attempt_shares_its_process_with_no_other_job_that_stalled(process):
+    admit = process.watchdog.admit
+    assert [admit("a", False), admit("b", False), admit("c", True)] == [True, True, False]
+    for delivery in "ab":
+        process.watchdog.forget(delivery, None)
+    assert [admit("c", True), admit("a", False), admit("d", True)] == [True, False, False]
