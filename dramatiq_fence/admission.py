@@ -9,6 +9,7 @@ from . import rules
 from .batcher import TICK, GaveUp
 from .claim import Claim
 from .compat import brokers
+from .compat.consumers import is_orphaned
 from .delivery import Delivery
 from .lease import Term
 from .ledger import NOTHING, Seen
@@ -62,7 +63,12 @@ class Admission:
         delivery, entry = self._delivery, seen.entry
         self._term = self._live_term()
         self.found, self.held_back = seen, ""
-        decide = partial(rules.decide, entry, delivery.job, delivery.policy, self._claimant(self._term))
+        job = (
+            delivery.job._replace(redelivered=True)
+            if entry and is_orphaned(delivery.message)
+            else delivery.job
+        )
+        decide = partial(rules.decide, entry, job, delivery.policy, self._claimant(self._term))
         if entry is None:
             self.decision = self._decide_unreadable(seen, decide()) if seen.unreadable else decide()
             return self.decision.entry

@@ -29,8 +29,8 @@ def parse():
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks.speed",
         description=__doc__,
-        epilog="To use your own servers for throughput, latency and payloads, set BENCH_BROKER_URL (Redis), "
-        "BENCH_REDIS_URL or BENCH_POSTGRES_URL. Each run keeps to a namespace of its own and deletes only that.",
+        epilog="To use your own servers, set BENCH_BROKER_URL (Redis), BENCH_REDIS_URL or "
+        "BENCH_POSTGRES_URL. Each run keeps to a namespace of its own and deletes only that.",
     )
     add = parser.add_argument
     add(

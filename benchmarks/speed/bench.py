@@ -110,7 +110,7 @@ def waiting(fleet):
 
 
 def finish(fleet):
-    """Wait for the queue to empty, stop the workers, check that each job ran once, and return their figures."""
+    """Once the queue is empty: stop the workers, check that each job ran once, and return their figures."""
     wait_until(lambda: not waiting(fleet), 3600, "the queue to empty", every=0.1)
     for worker in fleet.workers:
         worker.stop()

@@ -67,7 +67,15 @@ class Consumers:
             logger.info("Put %d forgotten messages back on the queue %r.", len(forgotten), queue_name)
 
 
+def is_orphaned(message: MessageProxy) -> bool:
+    """Whether RabbitMQ has taken the message back, so that its own redelivery may have overtaken it."""
+    consumer = vars(message).get("fence_consumer")
+    return bool(consumer and consumer._tags_restart and consumer.closed)
+
+
 class _Consumer(Consumer):
+    closed = False
+
     def __init__(self, consumers: Consumers, queue_name: str, inner: Consumer) -> None:
         self._consumers = consumers
         self._queue_name = queue_name
@@ -120,6 +128,7 @@ class _Consumer(Consumer):
         self._reach(self._inner.requeue, list(messages))
 
     def close(self) -> None:
+        self.closed = True
         self._inner.close()
 
     def _reach(self, call: Callable[[Any], None], argument: object) -> None:
