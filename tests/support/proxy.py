@@ -147,8 +147,8 @@ class Proxy:
 class _Link:
     """A client's connection, and the one to the server that was made for it."""
 
-    # How often its thread looks for an abort. Shutting a socket down to wake it would send no reset.
-    TICK_MS = 10
+    #: How often its thread looks for an abort that did not wake it.
+    TICK_MS = 1000
 
     def __init__(self, client, server):
         self.client, self.server = client, server
@@ -179,6 +179,9 @@ class _Link:
         for end in self._sockets.values():
             _reset_on_close(end)
         self.aborted = True
+        # Shutting only the reading side sends nothing, so the peer still gets a reset, and it wakes the poll.
+        with suppress(OSError):
+            self.client.shutdown(socket.SHUT_RD)
 
     def close(self):
         for end in self._sockets.values():
