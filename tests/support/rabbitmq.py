@@ -1,0 +1,100 @@
+"""A RabbitMQ node on loopback, with a port mapper of its own."""
+
+import json
+import os
+from contextlib import contextmanager
+
+from .programs import find
+from .server_process import HOST, Server
+
+#: Milliseconds that a delivery may stay unacknowledged in an impatient vhost.
+CONSUMER_TIMEOUT = 1500
+VHOSTS = {"plain": 14, "impatient": 2}
+
+
+class PortMapper(Server):
+    """Left to itself, Erlang starts epmd as a daemon that listens everywhere and outlives the node."""
+
+    ready_line = "entering the main select"
+
+    def __init__(self, path):
+        self._path = path
+
+    def environment(self):
+        return {**os.environ, "PATH": self._path}
+
+    def command(self):
+        return ["epmd", "-address", HOST, "-port", self.port, "-d", "-d"]
+
+
+class RabbitServer(Server):
+    ready_line = "Server startup complete"
+    patience = 150
+
+    def __init__(self):
+        self.executable = find("rabbitmq")
+        self._path = f"{self.executable.parent}{os.pathsep}{os.environ['PATH']}"
+        # Made at boot, since each run of rabbitmqctl takes seconds.
+        self._vhosts = {kind: [f"{kind}-{n}" for n in range(count)] for kind, count in VHOSTS.items()}
+
+    def new_vhost(self, kind="plain"):
+        """The URL of a vhost that nobody has used."""
+        return f"amqp://test:test@{HOST}:{self.port}/{self._vhosts[kind].pop()}"
+
+    def prepare(self):
+        self.port_mapper = self._resources.enter_context(PortMapper(self._path))
+        self._cluster_port = self.reserve_port()
+        names = [name for names in self._vhosts.values() for name in names]
+        rights = {"user": "test", "configure": ".*", "write": ".*", "read": ".*"}
+        policy = {"name": "timeout", "pattern": ".*", "definition": {"consumer-timeout": CONSUMER_TIMEOUT}}
+        definitions = {
+            "users": [{"name": "test", "password": "test", "tags": []}],
+            "vhosts": [{"name": name} for name in names],
+            "permissions": [{"vhost": name, **rights} for name in names],
+            "policies": [
+                {"vhost": name, "apply-to": "queues", **policy} for name in self._vhosts["impatient"]
+            ],
+        }
+        (self.folder / "definitions.json").write_text(json.dumps(definitions))
+        (self.folder / "plugins").write_text("[].")
+        (self.folder / "rabbitmq.conf").write_text(
+            f"listeners.tcp.1 = {HOST}:{self.port}\n"
+            f"distribution.listener.interface = {HOST}\n"
+            f"load_definitions = {self.folder / 'definitions.json'}\n"
+        )
+
+    def environment(self):
+        return {
+            "PATH": self._path,
+            "HOME": str(self.folder),
+            "LANG": "C.UTF-8",
+            "ERL_EPMD_ADDRESS": HOST,
+            "ERL_EPMD_PORT": str(self.port_mapper.port),
+            "ERL_FLAGS": "-start_epmd false -kernel inet_dist_use_interface {127,0,0,1}",
+            "ERL_CRASH_DUMP_SECONDS": "0",
+            "RABBITMQ_NODENAME": "test@localhost",
+            "RABBITMQ_DIST_PORT": str(self._cluster_port),
+            "RABBITMQ_CONFIG_FILE": str(self.folder / "rabbitmq.conf"),
+            "RABBITMQ_ENABLED_PLUGINS_FILE": str(self.folder / "plugins"),
+            "RABBITMQ_MNESIA_BASE": str(self.folder / "data"),
+            "RABBITMQ_LOG_BASE": str(self.folder),
+            "RABBITMQ_LOGS": "-",
+            # No spinning while idle, and a look at the consumer timeout more often than once a minute.
+            "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": (
+                "+S 2 +sbwt none +sbwtdcpu none +sbwtdio none -rabbit channel_tick_interval 250"
+            ),
+        }
+
+    def command(self):
+        return [self.executable]
+
+
+@contextmanager
+def channel_to(url):
+    """A channel of the test's own. What it has not acknowledged goes back when it closes."""
+    import pika
+
+    with pika.BlockingConnection(pika.URLParameters(url)) as connection:
+        channel = connection.channel()
+        channel.confirm_delivery()
+        yield channel
