@@ -87,7 +87,7 @@ def decide(
         return Decision(Action.RUN, _start(job, policy, me)._replace(token=entry.token + 1), reason)
 
     if entry.buried and not (entry.retrying and job.attempt > entry.attempt):
-        if is_replay(entry, job):
+        if is_replay(entry, job) and entry.run != me.id:
             return Decision(Action.RUN, _restart(entry, job, policy, me, stalls=0), "failed")
         if in_dead_letters:
             return Decision(Action.ACK)

@@ -56,7 +56,9 @@ def lineage(thing: object) -> set[tuple[str, str]]:
 def is_passing(error: BaseException) -> bool:
     kinds = lineage(error)
     refused = ("redis", "ResponseError") in kinds and any(word in str(error) for word in PASSING_REPLIES)
-    return refused or not kinds.isdisjoint(PASSING)
+    # What pika raises for a connection that is reset as it opens.
+    reset = isinstance(error, ValueError) and "getpeername() failed" in str(error)
+    return refused or reset or not kinds.isdisjoint(PASSING)
 
 
 def is_redis(broker: Broker) -> bool:

@@ -26,12 +26,12 @@ QUICK = {"dramatiq_worker_timeout": "100", "dramatiq_restart_delay": "200"}
 class WorkerProcess:
     """One `dramatiq` command, with its children in a process group of their own."""
 
-    def __init__(self, command, environment, log_path, processes):
+    def __init__(self, command, environment, log_path, processes, cwd=ROOT):
         self._log_path = log_path
         self._processes = processes
         with open(log_path, "wb") as log:
             self.main = subprocess.Popen(
-                command, env=environment, cwd=ROOT, stdout=log, stderr=log, start_new_session=True
+                command, env=environment, cwd=cwd, stdout=log, stderr=log, start_new_session=True
             )
 
     @property
