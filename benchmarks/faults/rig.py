@@ -59,10 +59,11 @@ class Rig:
 
     def __enter__(self) -> Rig:
         with ExitStack() as stack:
-            self.redis = stack.enter_context(RedisServer(persistent=True))
+            # Only processes crash here, never the machine, so no write needs to wait for the disk.
+            self.redis = stack.enter_context(RedisServer(persistent=True, args=["--appendfsync", "no"]))
             self.store_server = self.redis if self.store == "redis" else None
             if self.store == "postgres":
-                self.store_server = stack.enter_context(PostgresServer())
+                self.store_server = stack.enter_context(PostgresServer(args=["-c", "fsync=off"]))
             self.store_url = self.store_server.url if self.store_server else f"sqlite:///{self._database}"
             ttl = round(self.ttl * 1000)
             fleet = Fleet(
@@ -84,9 +85,9 @@ class Rig:
     def _database(self) -> Path:
         return self.folder / "fence.db"
 
-    def host(self, *, wait: bool = True, **fence: Any) -> Host:
+    def host(self, *, threads: int = 4, wait: bool = True, **fence: Any) -> Host:
         """A new host with a running worker. Keywords are arguments of Fence."""
-        self.hosts.append(host := Host(self, len(self.hosts), fence))
+        self.hosts.append(host := Host(self, len(self.hosts), threads, fence))
         host.boot(wait=wait)
         return host
 
@@ -156,7 +157,7 @@ class Host:
 
     worker: WorkerProcess
 
-    def __init__(self, rig: Rig, number: int, fence: dict[str, Any]) -> None:
+    def __init__(self, rig: Rig, number: int, threads: int, fence: dict[str, Any]) -> None:
         self.number = number
         self.workers: list[WorkerProcess] = []
         self._rig = rig
@@ -166,6 +167,7 @@ class Host:
             self._links["store"] = rig.resources.enter_context(Proxy(rig.store_server.port))
             store_url, journal = self._links["store"].url(store_url), f"journal-{number}"
         self._settings = {
+            "threads": threads,
             "broker_url": self._links["broker"].url(rig.redis.url),
             "recipe_url": store_url if rig.variant == "recipe" else None,
             "fence": {"store": store_url, "journal": str(rig.folder / journal), **fence},
@@ -173,7 +175,7 @@ class Host:
 
     def boot(self, *, wait: bool = True) -> None:
         with self._rig.booting:
-            self.worker = self._rig.fleet.worker(threads=16, wait=False, **self._settings)
+            self.worker = self._rig.fleet.worker(wait=False, **self._settings)
         self.workers.append(self.worker)
         if wait:
             self.wait_ready()

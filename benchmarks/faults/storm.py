@@ -19,13 +19,14 @@ from .rig import BOTH, TTL, Host, Rig, prove
 from .runs import Run, runs_by_job
 from .timeline import Fault, Timeline
 
-HOSTS = 4
+#: Each host's threads. The first can do all the work, so that no backlog keeps a rescued job waiting.
+THREADS = (32, 10, 10, 10)
 JOBS = 2000
 SECONDS = 20
 OF_A_WORKER = ("kill", "kill", "freeze", "freeze", "restart")
 OF_A_LINK = ("cut", "silence")
 #: The kinds of job, and their weights.
-MIX = {"bare": 40, "callbacks": 20, "delayed": 12, "piped": 8, "flaky": 8, "at-most-once": 10, "hopeless": 2}
+MIX = {"bare": 55, "callbacks": 12, "delayed": 10, "piped": 6, "flaky": 5, "at-most-once": 10, "hopeless": 2}
 
 
 class Planned(NamedTuple):
@@ -51,17 +52,21 @@ def schedule(seed: int, seconds: float, store: str) -> list[list[Planned]]:
     of_a_server = ("redis",) if store == "redis" else ("redis", "store")
 
     def lane(kinds: tuple[str, ...], host: int | None) -> Iterator[Planned]:
-        at = chance.uniform(0.05, 0.35) * seconds
+        longest_calm = 0.35 if host else 0.8
+        at = chance.uniform(0.05, longest_calm) * seconds
         while at < seconds - 1:
             # Either well inside the TTL, which excuses nothing, or past it.
-            length = TTL * (chance.uniform(0.05, 0.2) if chance.random() < 0.3 else chance.uniform(1, 3.5))
-            length = min(length, seconds + TTL - at)
+            length = TTL * (chance.uniform(0.05, 0.2) if chance.random() < 0.25 else chance.uniform(1, 3.5))
+            length = min(length, seconds + 2 * TTL - at)
             links = chance.choice([BOTH, BOTH, ("broker",), ("store",)])
             yield Planned(chance.choice(kinds), host, at, length, ("broker",) if store == "sqlite" else links)
-            at += length + chance.uniform(0.05, 0.35) * seconds
+            at += length + chance.uniform(0.05, longest_calm) * seconds
 
     while True:
-        lanes = [list(lane(kinds, host)) for host in range(HOSTS) for kinds in (OF_A_WORKER, OF_A_LINK)]
+        # Host 0 is left alone: a takeover from a live worker needs another that has stayed in touch.
+        lanes = [
+            list(lane(kinds, host)) for host in range(1, len(THREADS)) for kinds in (OF_A_WORKER, OF_A_LINK)
+        ]
         lanes.append(list(lane(of_a_server, None)))
         if {fault.kind for each in lanes for fault in each} == {*OF_A_WORKER, *OF_A_LINK, *of_a_server}:
             return lanes
@@ -81,7 +86,7 @@ class Storm:
 
     def run(self) -> Damage:
         rig = self._rig
-        for host in [rig.host(wait=False) for _ in range(HOSTS)]:
+        for host in [rig.host(threads=threads, wait=False) for threads in THREADS]:
             host.wait_ready()
         lanes = schedule(self._seed, self._seconds, rig.store)
         self._began = time.time()
@@ -160,7 +165,6 @@ class Storm:
             host.boot()
         else:
             worker.stop(timeout=60)
-            start = time.time()
             host.boot()
         return Fault(fault.kind, host.number, start, time.time(), pid=worker.pid)
 

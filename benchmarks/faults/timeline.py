@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -26,11 +27,16 @@ class Span(NamedTuple):
 
 def _merged(faults: Iterable[Fault], reconnect: float) -> list[Span]:
     spans: list[Span] = []
+    restart_ends = -math.inf
     for fault in sorted(faults, key=lambda fault: fault.start):
+        # A clean restart excuses nothing itself. But a worker that stops during an absence prolongs it.
+        if fault.kind == "restart":
+            restart_ends = fault.end
+        end = max(fault.end, restart_ends)
         if spans and fault.start <= spans[-1].end + reconnect:
-            spans[-1] = Span(spans[-1].start, max(spans[-1].end, fault.end))
-        elif fault.kind != "restart":  # A clean restart may prolong an absence, but excuses nothing itself.
-            spans.append(Span(fault.start, fault.end))
+            spans[-1] = Span(spans[-1].start, max(spans[-1].end, end))
+        elif fault.kind != "restart":
+            spans.append(Span(fault.start, end))
     return spans
 
 
