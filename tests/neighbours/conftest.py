@@ -53,10 +53,12 @@ def cut_off(fleet, start_other_worker):
     start_other_worker()
     fleet.proxy.cut()
     fleet.wait_event("job_interrupted")
-    fleet.notes.wait("on_success", "interrupted")
+    # Not for its callback, which the worker that is cut off may fetch, and hold until the store answers.
+    fleet.notes.wait("end", "interrupted")
     fleet.wait_event("job_stalled")
     fleet.notes.open_gate("go")
     fleet.proxy.heal()
     fleet.wait_event("stale_result_refused")
     fleet.drain()
+    assert fleet.notes.count("on_success", "interrupted") == 1
     return stale

@@ -54,11 +54,13 @@ def test_a_member_that_runs_twice_counts_once(flows, neighbourhood, ending):
     fleet.proxy.cut()
     if ending == "stale_result_refused":
         fleet.notes.open_gate("go")
-    fleet.notes.wait("on_success", "twice")
+    # Not for its callback, which the worker that is cut off may fetch, and hold until the store answers.
+    wait_until(lambda: fleet.fence.record(twice.message_id).settled)
     fleet.proxy.heal()
     fleet.wait_event(ending)
     assert_released_by_the_slow_member_alone(fleet)
     assert fleet.notes.count("start", "twice") == 2
+    assert fleet.notes.count("on_success", "twice") == 1
 
 
 def test_one_message_runs_as_often_as_a_workflow_holds_it(flows, neighbourhood):
