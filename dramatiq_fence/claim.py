@@ -32,6 +32,7 @@ class Claim:
         self.guard = Guard(spared=self.entry.last or self.entry.run != delivery)
         #: With on_store_error="run": it goes on without the store, on its own copy of the record.
         self.offline = False
+        #: Its last write has begun. Adopting it now could write a settled record that has expired again.
         self.closed = False
         self._ledger = ledger
         self._lease = lease

@@ -189,6 +189,7 @@ class FollowUps:
         rule = partial(
             rules.settle, delivery=delivery.id, buried=buried, retrying=bool(self._retry), outlive=outlive
         )
+        delivery.held.closed = True
         return delivery.write(rule)
 
     def _expire_pointers(self, keep: int) -> None:

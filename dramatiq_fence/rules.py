@@ -75,6 +75,8 @@ def decide(
     in_dead_letters: bool = False,
 ) -> Decision:
     """What to do with a delivery. `holder_gone`: `takeover_delay` has run out."""
+    if not job.copy_id:
+        job = job._replace(copy_id=me.id)  # Without the broker's id, a delivery still knows its own claim.
     if entry is None:
         return Decision(Action.RUN, _start(job, policy, me))
     if entry.holder == me.id:
@@ -87,7 +89,7 @@ def decide(
         return Decision(Action.RUN, _start(job, policy, me)._replace(token=entry.token + 1), reason)
 
     if entry.buried and not (entry.retrying and job.attempt > entry.attempt):
-        if is_replay(entry, job) and entry.run != me.id:
+        if is_replay(entry, job):
             return Decision(Action.RUN, _restart(entry, job, policy, me, stalls=0), "failed")
         if in_dead_letters:
             return Decision(Action.ACK)
@@ -123,7 +125,7 @@ def mismatch(entry: Entry, job: Job, clock_tolerance: int) -> str:
 
 def is_replay(entry: Entry, job: Job) -> bool:
     """Whether somebody sent a dead-lettered job again: not the broker, and not we."""
-    if job.redelivered or (job.copy_id and job.copy_id in entry.seen):
+    if job.redelivered or job.copy_id in entry.seen:
         return False
     before_delay, was_delayed, _ = job.nonce.partition(".")
     if was_delayed and any(nonce.rpartition(".")[2] == before_delay for nonce in entry.buried):
@@ -161,8 +163,8 @@ def _start(job: Job, policy: Policy, me: Claimant, stalls: int = 0) -> Entry:
         worker=me.worker,
         started=me.now,
         last=stalls >= policy.max_stalls or out_of_retries,
-        origin=job.copy_id or me.id,
-        seen=(job.copy_id,) if job.copy_id else (),
+        origin=job.copy_id,
+        seen=(job.copy_id,),
         keep=policy.record_ttl,
         body=job.body,
     )

@@ -19,6 +19,7 @@ from dramatiq_fence import Fence
 
 socket.getaddrinfo = socket.socket.connect = None
 broker, __name__ = StubBroker(), "example"
+SQSBroker = lambda **settings: StubBroker()  # The real one looks for credentials as it is made.
 """
 
 
@@ -29,8 +30,6 @@ def examples(page):
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
 def test_the_examples_run(page, tmp_path):
     code = PREAMBLE + "\n".join(examples(page))
-    if "dramatiq_sqs" in code:
-        pytest.importorskip("dramatiq_sqs")
     done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 

@@ -143,6 +143,7 @@ class RecordCheck(Middleware):
             return runtime.by_policy(waited)
 
         if at_once and not claim.offline:
+            claim.closed = True
             runtime.ledger.alias(delivery.job, done.keep)
         waited = 0.0
         while not (recorded := delivery.write(rule, patience)) and rules.awaits_report(
