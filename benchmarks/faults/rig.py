@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import signal
 import sqlite3
 import threading
@@ -97,6 +98,16 @@ class Rig:
         with closing(sqlite3.connect(self._database, timeout=60, isolation_level=None)) as connection:
             connection.execute("BEGIN IMMEDIATE")
             yield
+
+    def holds_sqlite_lock(self, pid: int) -> bool:
+        """In WAL mode the write lock is byte 120 of the -shm file. Only Linux lists who has it."""
+        locks = Path("/proc/locks")
+        if self.store != "sqlite" or not locks.exists():
+            return False
+        return any(
+            int(first) <= 120 <= int(last)
+            for first, last in re.findall(rf"WRITE +{pid} \S+ (\d+) (\d+)", locks.read_text())
+        )
 
     def freeze_between_writes(self, host: Host) -> None:
         """A worker that is frozen inside a write to SQLite holds up all others. The storm has that case."""

@@ -158,6 +158,8 @@ class Storm:
         if fault.kind == "freeze":
             host.freeze()
             self._over.wait(fault.seconds)
+            if self._rig.holds_sqlite_lock(worker.pid):
+                self._faults.append(Fault("frozen-writer", None, start, time.time()))
             worker.thaw()
         elif fault.kind == "kill":
             host.kill()
@@ -209,7 +211,8 @@ class Storm:
         for kind, host, start, end, hides_store, _ in faults if findings else ():
             where = ("" if host is None else f" of host {host}") + ("" if hides_store else ", store in reach")
             details.append(f"{start - self._began:.2f} to {end - self._began:.2f} s: {kind}{where}")
-        return Damage(len(self._jobs), len(faults), audit.explained, findings, tuple(details))
+        planned = sum(fault.kind != "frozen-writer" for fault in faults)
+        return Damage(len(self._jobs), planned, audit.explained, findings, tuple(details))
 
     def _show(self, run: Run, hosts: dict[int, int]) -> str:
         return (

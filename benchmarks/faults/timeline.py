@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 
 class Fault(NamedTuple):
-    #: kill, freeze, restart, cut, silence, redis or store.
+    #: kill, freeze, restart, cut, silence, redis or store; or frozen-writer, for a freeze that locked SQLite.
     kind: str
     #: None for a server's fault.
     host: int | None
