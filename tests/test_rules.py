@@ -166,6 +166,13 @@ def test_dead_lettered_job_runs_only_when_an_operator_sent_it(buried, delivery, 
     assert decide(DEAD._replace(buried=(buried,)), job).action is action
 
 
+def test_delivery_whose_own_claim_was_condemned_is_no_replay():
+    job = JOB._replace(copy_id="")
+    stalled = decide(claimed(job, max_retries=0), **GONE).entry
+    reported = rules.settle(stalled, "second", buried="copy")
+    assert rules.decide(reported, job, POLICY, FIRST).action is Action.BURY
+
+
 def test_duplicate_is_not_buried_if_the_dead_letter_is_known_to_be_there():
     assert decide(DEAD, in_dead_letters=True) == (Action.ACK, None, "")
 

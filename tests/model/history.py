@@ -1,0 +1,201 @@
+"""What happened to each job, judged against the promises as it happens. It uses none of the rules."""
+
+from collections import Counter, defaultdict
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from dramatiq.middleware import Retries
+from greenlet import getcurrent
+
+from dramatiq_fence import identity, outcome, record
+from dramatiq_fence.record import State
+
+NOT_LOST = "no job is lost"
+FINAL = "finished is final"
+ONE_AT_A_TIME = "one run at a time"
+LAST_SPARED = "a last attempt is never interrupted"
+CRASHES_END = "crashes end"
+ONCE = "follow-ups happen once"
+
+#: Not in Dramatiq 1.17.0.
+TELLS_OF_EXHAUSTION = "on_retry_exhausted" in Retries().actor_options
+
+
+class Broken(AssertionError):
+    """Its text starts with the promise."""
+
+
+class Plan(NamedTuple):
+    #: succeeds, fails, fails once, throws, or kills (its worker).
+    ends: str
+    takes: int
+    max_retries: int
+    max_stalls: int
+    follow_ups: bool
+    backoff: int = 0
+    delay: int | None = None
+
+
+@dataclass(eq=False)
+class Run:
+    job: "Job"
+    name: str
+    last: bool
+    thread: object
+    #: A documented limit lets it overlap another: it was frozen, or an operator replayed its job.
+    excused: bool = False
+
+
+@dataclass
+class Job:
+    message: object
+    plan: Plan
+    #: As it was last written.
+    entry: record.Entry | None = None
+    running: list = field(default_factory=list)
+    #: The attempt of each run, over all replays.
+    runs: list = field(default_factory=list)
+    #: Since the last replay: runs per attempt, the attempts that have an outcome, and whether that was all.
+    tries: Counter = field(default_factory=Counter)
+    ended: set = field(default_factory=set)
+    settled: bool = False
+    #: How often it was sent again by hand, less the replays that this has led to.
+    replays: int = 0
+    completed_by: str | None = None
+    #: The number of callbacks that its recorded outcomes call for, and the jobs that they became.
+    owed: Counter = field(default_factory=Counter)
+    callbacks: defaultdict = field(default_factory=lambda: defaultdict(dict))
+    #: Two replays at once: the later attempt cut short the follow-ups of the earlier one's failure.
+    cut_short: int = 0
+    replayed: bool = False
+    result: object = None
+    #: A write that was under way when its worker lost the lease has landed on the result.
+    result_excused: bool = False
+    #: The store lost its record. Then the only promise is that the job is not lost.
+    forgotten: bool = False
+
+
+class History:
+    def __init__(self):
+        self.jobs = {}
+        self.broken = []
+
+    def require(self, holds, promise, job, problem):
+        # Noted, not raised: Dramatiq would take an exception for the job's failure.
+        if not holds and (promise in (NOT_LOST, LAST_SPARED) or not job.forgotten):
+            self.broken.append(f"{promise}: {job.message.message_id[-4:]} {problem}. {job.plan}")
+
+    def check(self):
+        if self.broken:
+            raise Broken(self.broken[0])
+
+    @contextmanager
+    def running(self, message_id, number, attempt):
+        job = self.jobs[message_id]
+        run = Run(job, f"token {attempt.token if attempt else 0}", attempt and attempt.is_last, getcurrent())
+        self.require(not job.completed_by, FINAL, job, "runs after it completed")
+        self.require(number not in job.ended, FINAL, job, f"runs attempt {number} after that failed")
+        self.require(all(other.excused for other in job.running), ONE_AT_A_TIME, job, "runs in two places")
+        job.runs.append(number)
+        job.tries[number] += 1
+        restarts = job.tries.total() - len(job.tries)
+        limit = min(job.plan.max_stalls, job.plan.max_retries)
+        self.require(restarts <= limit, CRASHES_END, job, f"is restarted {restarts} times")
+        job.running.append(run)
+        try:
+            yield run
+        finally:
+            job.running.remove(run)
+
+    def interrupted(self, run):
+        self.require(not run.last, LAST_SPARED, run.job, "is interrupted")
+
+    def excuse(self, thread):
+        thread.lagged_under = thread.process.runtime.lease.term.id
+        for job in self.jobs.values():
+            for run in job.running:
+                run.excused |= run.thread is thread
+
+    def written(self, write):
+        job, entry = self.jobs[write.key], record.decode(write.data)
+        before, job.entry = job.entry, entry
+        if job.completed_by:
+            self.require(entry.state is State.COMPLETED, FINAL, job, f"is {entry.state.label} after all")
+        elif entry.state is State.RUNNING and before and before.buried:
+            self._replayed(job)
+        elif entry.state is State.RUNNING and before and before.state is State.FAILED:
+            job.cut_short += job.replayed and bool(before.lease)
+        elif entry.state in record.FINISHED and not (before and _outcome(before) == _outcome(entry)):
+            self._ended(job, entry)
+        job.settled |= not (entry.lease or entry.retrying)
+
+    def _replayed(self, job):
+        job.replays -= 1
+        self.require(job.replays >= 0, FINAL, job, "is revived from the dead letters, but not by an operator")
+        job.tries, job.ended, job.settled, job.replayed = Counter(), set(), False, True
+        for run in job.running:
+            run.excused = True
+
+    def _ended(self, job, entry):
+        job.ended.add(entry.attempt)
+        if entry.state is State.STALLED:
+            job.owed.update(["on_failure", "on_retry_exhausted"])
+            return
+        run = outcome.unpack(entry.result) if entry.state is State.COMPLETED else entry.error["text"]
+        self.require(run == f"token {entry.token}", ONE_AT_A_TIME, job, f"takes the stale outcome of {run}")
+        if entry.state is State.COMPLETED:
+            job.completed_by = run
+            job.owed["on_success"] += 1
+        else:
+            job.owed["on_failure"] += 1
+            out_of_retries = entry.state is State.FAILED and entry.attempt >= job.plan.max_retries
+            job.owed["on_retry_exhausted"] += out_of_retries and TELLS_OF_EXHAUSTION
+
+    def called_back(self, message):
+        job, name = self.jobs[message.args[0]["message_id"]], message.actor_name
+        sent, key = job.callbacks[name], identity.job_key(message)
+        if key not in sent:
+            sent[key] = message.args[1]
+            reports_failure = name != "on_success"
+            self.require(not (reports_failure and job.completed_by), FINAL, job, f"has {name} after success")
+            self.require(len(sent) <= job.owed[name], ONCE, job, f"has one {name} too many")
+
+    def result_stored(self, message_id, value):
+        job, thread = self.jobs[message_id], getcurrent()
+        lease = getattr(thread, "lagged_under", None)
+        job.result_excused |= bool(lease) and (thread.process.world.store.lease_left(lease) or 0) <= 0
+        right = job.completed_by in (None, value) or job.result_excused
+        self.require(right, FINAL, job, f"has its result overwritten with {value}")
+        job.result = value
+
+    def removed(self, message_id, others, dead):
+        job = self.jobs[message_id]
+        self.require(job.settled or others, NOT_LOST, job, "is unsettled, and its last copy is acked")
+        # A failure's dead letter may come after the success that overturned it.
+        has_failed = job.owed["on_failure"] or not job.completed_by
+        self.require(has_failed or not dead, FINAL, job, "is dead-lettered after success")
+
+    def check_end(self, dead_letters):
+        """Once nothing moves any more."""
+        for message_id, job in self.jobs.items():
+            buried = any(letter.message_id == message_id for letter in dead_letters)
+            self.require(job.completed_by or buried, NOT_LOST, job, "is neither completed nor a dead letter")
+            entry = job.entry
+            if entry and entry.state is State.FAILED:
+                self.require(entry.attempt >= job.plan.max_retries, ONCE, job, "is not retried")
+            if job.plan.follow_ups and not job.forgotten:
+                self._check_follow_ups(job)
+
+    def _check_follow_ups(self, job):
+        sent = Counter({name: len(keys) for name, keys in job.callbacks.items()})
+        missing = job.owed - sent - Counter(on_failure=job.cut_short)
+        self.require(not missing, ONCE, job, f"has {dict(sent)} for {dict(job.owed)}")
+        told = set(job.callbacks["on_success"].values())
+        self.require(told <= {job.completed_by}, ONCE, job, f"tells on_success of {told}")
+        expected = job.completed_by or job.entry.error["type"]
+        self.require(job.result == expected or job.result_excused, ONCE, job, f"has the result {job.result}")
+
+
+def _outcome(entry):
+    return entry.token, entry.state

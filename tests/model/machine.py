@@ -1,0 +1,125 @@
+"""The state machine: jobs, faults at any operation, and what people do meanwhile."""
+
+import math
+import os
+
+from hypothesis import HealthCheck, Phase, note, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+
+from .history import Plan
+from .worker import TTL, simulated
+from .world import World
+
+#: For a longer search: FENCE_MODEL_EXAMPLES=5000 pytest tests/model/test_promises.py --timeout=0
+EXAMPLES = int(os.environ.get("FENCE_MODEL_EXAMPLES", "0"))
+
+brokers = st.sampled_from(["redis", "rabbitmq"])
+seeds = st.integers(0, 2**32)
+FAULTS = (
+    *("crash", "freeze", "hold_thread", "overtake"),
+    *("cut_store", "cut_broker", "partition", "outage"),
+    *("redeliver", "drop_lease"),
+)
+
+
+def random_plan(random):
+    return Plan(
+        ends=random.choice(["succeeds", "succeeds", "succeeds", "fails once", "fails", "throws", "kills"]),
+        takes=random.choice([0, TTL // 2, 3 * TTL]),
+        max_retries=random.choice([0, 1, 2]),
+        max_stalls=random.choice([0, 1, 2, 2]),
+        follow_ups=random.random() < 0.8,
+        backoff=random.choice([0, 300]),
+        delay=100 if random.random() < 0.2 else None,
+    )
+
+
+class Fleet(RuleBasedStateMachine):
+    world = None
+
+    @initialize(broker=brokers, seed=seeds)
+    def boot(self, broker, seed):
+        self.world = World(broker, seed)
+
+    def _send(self, seed):
+        # Details come from a seed: Hypothesis favours simple values, and would find races far later.
+        random = self.world.random
+        random.seed(random.getrandbits(32) + seed)
+        note(f"# {self.world.send(random_plan(random)).plan}")
+        return random
+
+    def _strike(self, operations, fault, lasts):
+        if thread := self.world.advance(operations):
+            note(f"# {self.world.now} ms: {fault} at {thread.point!r}, for {lasts} ms")
+            getattr(self.world, fault)(thread, lasts)
+
+    @rule(seed=seeds, strikes=st.integers(3, 10))
+    def send_a_job_into_faults(self, seed, strikes):
+        random = self._send(seed)
+        for _ in range(strikes):
+            operations = random.randint(1, random.choice([4, 16]))
+            self._strike(operations, random.choice(FAULTS), random.choice([TTL // 10, 2 * TTL, 4 * TTL]))
+
+    @rule(seed=seeds)
+    def lose_a_worker_and_bring_it_back_during_the_takeover(self, seed):
+        self.world.advance(math.inf)
+        random = self._send(seed)
+        self._strike(random.randint(2, 5), random.choice(["freeze", "cut_store", "partition"]), 5 * TTL)
+        self._strike(random.randint(6, 15), "overtake", 2 * TTL)
+
+    @precondition(lambda self: self.world.server.dead_letters)
+    @rule(index=st.integers(0, 9))
+    def replay_a_dead_letter(self, index):
+        letters = self.world.server.dead_letters
+        self.world.replay(letters[index % len(letters)])
+
+    @precondition(lambda self: self.world.history.jobs)
+    @rule(index=st.integers(0, 9))
+    def send_a_message_again(self, index):
+        jobs = list(self.world.history.jobs.values())
+        self.world.send_again(jobs[-1 - index % len(jobs)])
+
+    @precondition(lambda self: len(self.world.history.jobs) == 3)
+    @rule()
+    def empty_the_store(self):
+        self.world.empty_store()
+
+    @invariant()
+    def promises_hold(self):
+        self.world.history.check()
+
+    def teardown(self):
+        if not self.world:
+            return
+        try:
+            # Draining after a broken promise would only bury it under another.
+            if not self.world.history.broken:
+                self.world.drain()
+        finally:
+            self.world.close()
+
+
+def seeded(examples, shrink=True):
+    return settings(
+        max_examples=examples,
+        stateful_step_count=12,
+        derandomize=True,
+        database=None,
+        deadline=None,
+        phases=[Phase.generate, Phase.shrink] if shrink else [Phase.generate],
+        report_multiple_bugs=False,
+        suppress_health_check=list(HealthCheck),
+    )
+
+
+def search(examples, shrink):
+    with simulated():
+        run_state_machine_as_test(Fleet, settings=seeded(examples, shrink))

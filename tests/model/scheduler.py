@@ -1,0 +1,65 @@
+"""Threads as greenlets on a manual clock. One runs at a time, from one operation to the next."""
+
+import time
+from types import SimpleNamespace
+
+from greenlet import getcurrent, greenlet
+
+
+class Killed(BaseException):
+    """Raised at every operation of a dead process's thread, so that it unwinds and does nothing more."""
+
+
+class Thread(greenlet):
+    def __init__(self, work, process, background=False):
+        super().__init__(work)
+        self.process = process
+        #: It never ends, so nobody waits for it.
+        self.background = background
+        #: What it does next, or has just done.
+        self.point = "start"
+        self.wakes = 0
+        #: A fault keeps it from running until then, interrupted or not.
+        self.held_until = 0
+        self.interrupt = None
+
+    def is_ready(self, now):
+        return max(self.held_until, self.process.frozen_until, 0 if self.interrupt else self.wakes) <= now
+
+    @property
+    def is_resting(self):
+        return self.background and self.point == "rest"
+
+    def unwind(self):
+        try:
+            self.throw(Killed)
+        except Killed:
+            return
+
+    # As a target of the guard's interrupts:
+
+    def send(self, may_land, exception):
+        self.interrupt = exception
+
+    def withdraw(self):
+        self.interrupt = None
+
+
+def pause(point, milliseconds=0):
+    """Let any other thread, and any fault, come first."""
+    thread = getcurrent()
+    if not thread.process.alive:
+        raise Killed
+    thread.point, thread.wakes = point, thread.process.world.now + milliseconds
+    thread.parent.switch()
+    if interrupt := thread.interrupt:
+        thread.interrupt = None
+        raise interrupt
+
+
+def sleep(seconds):
+    pause("sleep", max(1, seconds * 1000))
+
+
+#: Takes the place of the `time` module.
+TIME = SimpleNamespace(sleep=sleep, monotonic=lambda: getcurrent().process.world.now / 1000, time=time.time)

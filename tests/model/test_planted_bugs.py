@@ -1,0 +1,95 @@
+"""The state machine finds a bug planted in one rule, and names the promise that it breaks."""
+
+import pytest
+
+from dramatiq_fence import rules
+from dramatiq_fence.guard import Guard
+from dramatiq_fence.record import State
+from dramatiq_fence.rules import Action, Decision
+
+pytest.importorskip("greenlet")
+
+from .history import CRASHES_END, FINAL, LAST_SPARED, NOT_LOST, ONCE, ONE_AT_A_TIME, Broken
+from .machine import search
+
+# Each gets the real rule, and then the rule's own arguments.
+
+
+def ack_instead_of_defer(decide, *args, **kwargs):
+    decision = decide(*args, **kwargs)
+    return Decision(Action.ACK) if decision.action is Action.DEFER else decision
+
+
+def live_holder_is_taken_over(decide, *args, **kwargs):
+    return decide(*args, **kwargs | {"holder_gone": True})
+
+
+def stall_is_not_counted(decide, *args, **kwargs):
+    decision = decide(*args, **kwargs)
+    return decision._replace(entry=decision.entry and decision.entry._replace(stalls=0, last=False))
+
+
+def replay_runs_the_actor(decide, *args, **kwargs):
+    decision = decide(*args, **kwargs)
+    return decision._replace(action=Action.RUN) if decision.action is Action.REPLAY else decision
+
+
+def replay_has_a_new_origin(decide, entry, job, policy, me, **kwargs):
+    decision = decide(entry, job, policy, me, **kwargs)
+    if decision.action is Action.REPLAY:
+        return decision._replace(entry=decision.entry._replace(origin=me.id))
+    return decision
+
+
+def finish_is_not_fenced_by_run(finish, entry, done):
+    return finish(entry._replace(run=done.run) if entry.state is State.RUNNING else entry, done)
+
+
+def duplicate_is_taken_for_a_replay(is_replay, entry, job):
+    return True
+
+
+def late_success_does_not_wait(awaits_report, entry, done):
+    return False
+
+
+def finish_settles_at_once(finish, entry, done):
+    finished = finish(entry, done)
+    return finished and rules.settle(finished, done.holder, retrying=done.state is State.FAILED)
+
+
+def nothing_is_rescued(takeover_delay, entry, **kwargs):
+    return 1000
+
+
+BUGS = [
+    ("decide", ack_instead_of_defer, [NOT_LOST]),
+    ("decide", live_holder_is_taken_over, [ONE_AT_A_TIME, FINAL]),
+    ("decide", stall_is_not_counted, [CRASHES_END]),
+    ("decide", replay_runs_the_actor, [FINAL]),
+    ("decide", replay_has_a_new_origin, [ONCE]),
+    ("finish", finish_is_not_fenced_by_run, [ONE_AT_A_TIME]),
+    ("finish", finish_settles_at_once, [ONCE, NOT_LOST]),
+    ("is_replay", duplicate_is_taken_for_a_replay, [FINAL]),
+    ("awaits_report", late_success_does_not_wait, [FINAL, ONCE]),
+    ("takeover_delay", nothing_is_rescued, [CRASHES_END]),
+]
+
+
+def assert_found(promises):
+    # The search ends at the first find, so a generous limit costs nothing.
+    with pytest.raises(Broken) as found:
+        search(500, shrink=False)
+    assert str(found.value).partition(":")[0] in promises
+
+
+@pytest.mark.parametrize(("name", "bug", "promises"), BUGS, ids=[bug.__name__ for _, bug, _ in BUGS])
+def test_planted_bug_is_found(monkeypatch, name, bug, promises):
+    real = getattr(rules, name)
+    monkeypatch.setattr(rules, name, lambda *args, **kwargs: bug(real, *args, **kwargs))
+    assert_found(promises)
+
+
+def test_interrupting_a_last_attempt_is_found(monkeypatch):
+    monkeypatch.setattr("dramatiq_fence.claim.Guard", lambda spared: Guard(spared=False))
+    assert_found([LAST_SPARED])

@@ -1,0 +1,228 @@
+"""A worker process: the real fence, threads and middleware, with the clock and I/O replaced."""
+
+import logging
+import sys
+import time
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import dramatiq
+from dramatiq import middleware, results
+from dramatiq.common import dq_name
+from dramatiq.errors import ConnectionClosed
+from dramatiq.worker import _ConsumerThread, _WorkerThread
+from greenlet import getcurrent
+
+from dramatiq_fence import Fence, LeaseLost, current_attempt
+from dramatiq_fence.batcher import TICK, Batcher, GaveUp
+from dramatiq_fence.errors import StoreError
+from dramatiq_fence.runtime import Runtime
+from dramatiq_fence.stores.base import Write
+from dramatiq_fence.stores.memory import MemoryStore
+
+from .broker import CALLBACKS, QUEUE, Client, Results, in_dead_letters
+from .scheduler import TIME, Thread, pause, sleep
+
+TTL = 1000
+THREADS = 2
+
+
+class Refused(Exception):
+    """In the actor's `throws`."""
+
+
+class _Batcher(Batcher):
+    """Makes each call in the caller's thread, and repeats it as it is until a reply gets through."""
+
+    def __init__(self, session, outage, max_pause):
+        self._session = session
+
+    def post(self, write):
+        self._session.swap([write])
+
+    def _wait(self, ticket, patience):
+        worker, started = getcurrent().process, TIME.monotonic()
+        name = "write" if isinstance(ticket.work, Write) else "read"
+        while True:
+            pause(name if worker.reaches("store") else "blocked")
+            if worker.reaches("store"):
+                [reply] = self._send([ticket])
+                if name == "write" and reply is True:
+                    worker.world.history.written(ticket.work)
+                pause(f"{name} reply")
+                if worker.reaches("store"):
+                    return reply
+            sleep(TICK)
+            if not patience(TIME.monotonic() - started):
+                raise GaveUp("the store did not answer")
+
+
+class _Store(MemoryStore):
+    """The world's store, at the end of one worker's link."""
+
+    def __init__(self, worker):
+        self._worker = worker
+
+    def session(self, namespace, timeout, *, urgent=False):
+        return self
+
+    def __getattr__(self, operation):
+        if not self._worker.reaches("store"):
+            raise StoreError("the link is cut")
+        return getattr(self._worker.world.store, operation)
+
+
+@contextmanager
+def simulated():
+    """Everything that is replaced outside a Worker's own objects."""
+    with ExitStack() as stack:
+        for name, module in list(sys.modules.items()):
+            ours = name.startswith("dramatiq_fence.") and not name.startswith("dramatiq_fence.stores")
+            if (ours or name == "dramatiq.worker") and vars(module).get("time") is time:
+                stack.enter_context(patch.object(module, "time", TIME))
+        moves = property(lambda _: getcurrent().message.queue_name == dq_name(QUEUE))
+        stack.enter_context(patch("dramatiq_fence.compat.consumers.Consumers.moves_delayed_messages", moves))
+        stack.enter_context(patch("dramatiq_fence.compat.interrupts.here", getcurrent))
+        stack.enter_context(patch("dramatiq_fence.compat.brokers.in_dead_letters", in_dead_letters))
+        # These only cost time, and add jitter.
+        stack.enter_context(patch("os.fsync", lambda _: None))
+        stack.enter_context(patch("dramatiq.middleware.retries.traceback", SimpleNamespace(format_exc=dict)))
+        stack.enter_context(patch("dramatiq.middleware.retries.compute_backoff", _backoff))
+        logging.disable()
+        stack.callback(logging.disable, logging.NOTSET)
+        yield
+
+
+def _backoff(retries, *, factor, max_backoff):
+    return retries + 1, factor
+
+
+class Worker:
+    def __init__(self, world, host):
+        self.world, self.host = world, host
+        self.alive = True
+        self.frozen_until = self._renews = 0
+        self.cut_until = {"store": 0, "broker": 0}
+        self.threads = []
+        self.woken = False
+        self.runtime = None
+
+        hooks = [middleware.Callbacks(), middleware.Retries(), results.Results(backend=Results(self))]
+        broker = self.broker = Client(self, hooks)
+        # Dramatiq 1.17 takes a message's max_retries=0 for unset, and goes by the actor's.
+        dramatiq.actor(self._job, broker=broker, actor_name="job", throws=(Refused,), max_retries=0)
+        for name in ("on_success", "on_failure", "on_retry_exhausted"):
+            dramatiq.actor(print, broker=broker, actor_name=name, queue_name=CALLBACKS)
+        broker.add_middleware(middleware.CurrentMessage())
+        if world.fenced:
+            self._fence()
+
+        work_queue = SimpleNamespace(task_done=lambda: None)
+        shared = {"broker": broker, "work_queue": work_queue, "worker_timeout": 0}
+        self._consumers = {}
+        for queue in (QUEUE, dq_name(QUEUE)):
+            self._consumers[queue] = _ConsumerThread(queue_name=queue, prefetch=1, **shared)
+        self._worker_thread = _WorkerThread(consumers=self._consumers, **shared)
+        self.reconnect()
+
+    def reconnect(self):
+        for queue, thread in self._consumers.items():
+            if thread.consumer:
+                thread.consumer.close()
+            thread.consumer = self.broker.consume(queue)
+            thread.consumer._tags_restart = self.world.server.kind == "rabbitmq"
+
+    def _fence(self):
+        world = self.world
+        fence = Fence(_Store(self), lease_ttl=TTL, journal=world.folder / self.host)
+        self.broker.add_middleware(fence)
+        chain = fence._chain_for(self.broker)
+        runtime = Runtime(
+            fence._site, chain.plain_enqueue, clock=world.clock, spawn=self.spawn, batcher=_Batcher
+        )
+        self.runtime = chain.lease_renewal.runtime = runtime
+        runtime.watchdog.wake = partial(setattr, self, "woken", True)
+        runtime.lease.live_term = partial(self._live_term, runtime.lease.live_term)
+        self.keep_time()
+        self.spawn(self._rescue, background=True)
+
+    def _live_term(self, live_term, timeout=0):
+        if timeout and not live_term():
+            sleep(timeout)
+        return live_term()
+
+    def _rescue(self):
+        while True:
+            pause("rest", 10 + (self.runtime.rescuer.scan() if self.runtime.lease.live_term() else 0))
+
+    def reaches(self, server):
+        return self.cut_until[server] <= self.world.now
+
+    @property
+    def is_running(self):
+        return self.alive and self.frozen_until <= self.world.now
+
+    @property
+    def is_well(self):
+        return self.is_running and self.reaches("store")
+
+    @property
+    def can_fetch(self):
+        busy = sum(hasattr(thread, "message") for thread in self.threads)
+        return busy < THREADS and self.is_running and self.reaches("broker")
+
+    def spawn(self, work, background=False):
+        self.threads.append(Thread(work, self, background))
+        return self.threads[-1]
+
+    def keep_time(self):
+        """What the renewal thread and the watchdog do at this moment."""
+        if self.runtime and self.is_running:
+            while self._renews <= self.world.now:
+                self._renews = self.world.now + 1000 * self.runtime.lease.renew()
+            self.woken = False
+            self.runtime.watchdog.tick()
+
+    def deliver(self, copy):
+        message = self.world.server.fetch(copy, self)
+        fetched_by = self._consumers[message.queue_name].consumer
+        self.spawn(partial(self._process, message, fetched_by)).message = message
+
+    def _process(self, message, fetched_by):
+        consumer = self._consumers[message.queue_name]
+        try:
+            if next(fetched_by) is None:
+                return
+            if "eta" in message.options:
+                consumer.handle_message(message)
+                consumer.handle_delayed_messages()
+            else:
+                self._worker_thread.process_message(message)
+        except ConnectionClosed:
+            # The consumer restarts, and what it held goes back on the queue.
+            self.world.server.redeliver(self, message)
+
+    def _job(self):
+        message = middleware.CurrentMessage.get_current_message()
+        history, attempt = self.world.history, current_attempt()
+        number = message.options.get("retries", 0)
+        plan = history.jobs[message.message_id].plan
+        with history.running(message.message_id, number, attempt) as run:
+            try:
+                pause("actor")
+                pause("kill" if plan.ends == "kills" else "actor", plan.takes)
+            except LeaseLost:
+                history.interrupted(run)
+                raise
+        if plan.ends == "throws":
+            raise Refused(run.name)
+        if plan.ends == "fails" or (plan.ends == "fails once" and number == 0):
+            raise RuntimeError(run.name)
+        return run.name
+
+    def kill(self):
+        self.alive = False
+        while self.threads:
+            self.threads.pop().unwind()

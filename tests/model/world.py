@@ -1,0 +1,218 @@
+"""Three workers on two hosts, a broker and a store, and the faults that can strike them."""
+
+import math
+import random
+import tempfile
+import uuid
+from pathlib import Path
+
+from dramatiq import Message
+
+from dramatiq_fence import identity
+from dramatiq_fence.stores.memory import MemoryStore
+
+from .broker import QUEUE, Server
+from .history import CRASHES_END, Broken, History, Job
+from .worker import TTL, Worker
+
+TICK = 100
+HOSTS = ("a", "a", "b")
+#: More steps than this at one instant are a busy loop.
+MAX_STEPS = 5000
+#: No fault is aimed at these: they change nothing, or one at the next point does the same.
+DULL = ("sleep", "rest", "blocked", "read", "read reply")
+FOLLOW_UPS = {name: name for name in ("on_success", "on_failure", "on_retry_exhausted")}
+
+
+class World:
+    def __init__(self, broker, seed, fenced=True):
+        self.now = 0
+        self.fenced = fenced
+        self.random = random.Random(seed)
+        identity._random.seed(seed)
+        self._folder = tempfile.TemporaryDirectory()
+        self.folder = Path(self._folder.name)
+        self.history = History()
+        self.server = Server(broker, self)
+        self.store = self._new_store()
+        self.workers = [Worker(self, host) for host in HOSTS]
+        self._boots = []
+        self._steps = 0
+
+    def clock(self):
+        return self.now / 1000
+
+    def _new_store(self):
+        return MemoryStore(clock=self.clock).session("", 0)
+
+    def close(self):
+        for worker in self.workers:
+            worker.kill()
+        identity._random.seed()
+        self._folder.cleanup()
+
+    # What people do.
+
+    def send(self, plan):
+        options = {
+            "max_retries": plan.max_retries,
+            "max_stalls": plan.max_stalls,
+            "min_backoff": plan.backoff,
+        }
+        if plan.follow_ups:
+            options |= {**FOLLOW_UPS, "store_results": True}
+        message_id = str(uuid.UUID(int=len(self.history.jobs)))
+        message = Message(QUEUE, "job", (), {}, options, message_id, self.now)
+        job = self.history.jobs[message_id] = Job(message, plan)
+        self.server.put(message, plan.delay)
+        return job
+
+    def send_again(self, job):
+        job.replays += 1
+        self.server.put(job.message)
+
+    def replay(self, letter):
+        self.server.dead_letters.remove(letter)
+        self.history.jobs[letter.message_id].replays += 1
+        self.server.put(Message.decode(letter.data))
+
+    # Faults. Each strikes a thread where it stands, and lasts for some milliseconds.
+
+    def crash(self, thread, lasts):
+        worker = thread.process
+        worker.kill()
+        self.workers.remove(worker)
+        self._boots.append((self.now + lasts, worker.host))
+
+    def freeze(self, thread, lasts):
+        thread.process.frozen_until = self.now + lasts
+        for each in thread.process.threads:
+            self.history.excuse(each)
+
+    def hold_thread(self, thread, lasts):
+        thread.held_until = self.now + lasts
+        self.history.excuse(thread)
+
+    def cut_store(self, thread, lasts):
+        thread.process.cut_until["store"] = self.now + lasts
+
+    def cut_broker(self, thread, lasts):
+        thread.process.cut_until["broker"] = self.now + lasts
+
+    def partition(self, thread, lasts):
+        self.cut_store(thread, lasts)
+        self.cut_broker(thread, lasts)
+
+    def outage(self, thread, lasts):
+        for worker in self.workers:
+            worker.cut_until = dict.fromkeys(worker.cut_until, self.now + lasts)
+
+    def redeliver(self, thread, lasts):
+        """The broker takes the worker for dead, and every worker that really is."""
+        for copy in self.server.copies:
+            if copy.holder and (copy.holder is thread.process or not copy.holder.alive):
+                copy.holder = None
+        if self.server.kind == "rabbitmq":
+            thread.process.reconnect()
+
+    def overtake(self, thread, lasts):
+        """Every cut and freeze ends, and those who come back get ahead of this thread."""
+        for worker in self.workers:
+            worker.frozen_until, worker.cut_until = 0, dict.fromkeys(worker.cut_until, 0)
+        self.hold_thread(thread, lasts)
+
+    def drop_lease(self, thread, lasts):
+        self.store.release_lease(thread.process.runtime.lease.term.id)
+
+    def empty_store(self):
+        self.store = self._new_store()
+        for job in self.history.jobs.values():
+            job.forgotten = True
+
+    # Moving on.
+
+    @property
+    def threads(self):
+        return [thread for worker in self.workers for thread in worker.threads]
+
+    @property
+    def is_idle(self):
+        """Nothing is left but copies that dead workers have fetched, and records that wait for those."""
+        live = {worker.runtime.lease.term.id for worker in self.workers if worker.is_well and self.fenced}
+        return (
+            all(copy.holder and not copy.holder.alive for copy in self.server.copies)
+            and all(thread.is_resting for thread in self.threads)
+            and all(lease in live and (left or 0) > 0 for lease, left in self.store.holders().items())
+        )
+
+    def advance(self, operations, within=10 * TTL):
+        """The thread that has come to the last of these operations, or None if the work ran out first."""
+        deadline = self.now + within
+        while self.now < deadline:
+            if thread := self._step():
+                if not (thread.dead or thread.point in DULL) and (operations := operations - 1) <= 0:
+                    return thread
+            elif self.is_idle:
+                break
+            else:
+                self._tick()
+        return None
+
+    def drain(self):
+        """Faults stop. The rescuers have to get by without the broker, whose redeliveries come last."""
+        self._run_out()
+        while self.server.copies:
+            for copy in self.server.copies:
+                copy.holder = None
+            self._run_out()
+        if self.store.holders():
+            raise Broken(f"{CRASHES_END}: a record is stranded under a live lease: {list(self.store.scan())}")
+        self.history.check_end(self.server.dead_letters)
+        self.history.check()
+
+    def _run_out(self):
+        self.advance(math.inf, within=100 * TTL)
+        self.history.check()
+        if not self.is_idle:
+            stuck = [thread.point for thread in self.threads if not thread.background]
+            raise Broken(f"{CRASHES_END}: no end, with threads at {stuck} and {list(self.store.scan())}")
+
+    def _step(self):
+        for worker in self.workers:
+            if worker.woken:
+                self._keep_time(worker)
+        for copy in self.server.copies:
+            if not copy.holder and copy.due <= self.now:
+                free = [worker for worker in self.workers if worker.can_fetch]
+                if free:
+                    self.random.choice(free).deliver(copy)
+        ready = [thread for thread in self.threads if thread.is_ready(self.now)]
+        if not ready:
+            return None
+        self._steps += 1
+        if self._steps > MAX_STEPS:
+            raise Broken(f"{CRASHES_END}: a busy loop")
+        return self._resume(self.random.choice(ready))
+
+    def _resume(self, thread):
+        thread.switch()
+        if thread.dead:
+            thread.process.threads.remove(thread)
+        elif thread.point == "kill":
+            self.crash(thread, TTL // 2)
+        return thread
+
+    def _keep_time(self, worker):
+        worker.keep_time()
+        # An interrupt lands at once, unless a fault holds its thread.
+        for thread in [thread for thread in worker.threads if thread.interrupt]:
+            if thread.is_ready(self.now):
+                self._resume(thread)
+
+    def _tick(self):
+        self.now, self._steps = self.now + TICK, 0
+        for boot in [boot for boot in self._boots if boot[0] <= self.now]:
+            self._boots.remove(boot)
+            self.workers.append(Worker(self, boot[1]))
+        for worker in self.workers:
+            self._keep_time(worker)
