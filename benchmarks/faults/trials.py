@@ -56,7 +56,7 @@ def sum_up(storms: list[storm.Damage]) -> Outcome:
     size = f"{count(sum(d.jobs for d in storms), 'job')}, {count(sum(d.faults for d in storms), 'fault')}"
     findings = [count(number, kind) for kind, number in found.most_common()] or ["none lost"]
     details = tuple(line for damage in storms for line in damage.details)
-    tail = f"{explained:,} reruns, overlaps and stalls explained{'' if found else ', none unexplained'}"
+    tail = f"{count(explained, 'incident')} explained{'' if found else ', none unexplained'}"
     return Outcome(not found, ", ".join([size, *findings, tail]), details)
 
 
