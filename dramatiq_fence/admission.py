@@ -116,7 +116,7 @@ class Admission:
     def share(self) -> tuple[Sharing, Entry | None]:
         """Take the job's idempotency key, or find the record of the job that has it."""
         delivery, ledger, patience = self._delivery, self._runtime.ledger, self._runtime.by_policy
-        job, shared = delivery.job, delivery.policy.shared
+        job, shared = delivery.job._replace(digest=delivery.held.entry.digest), delivery.held.entry.shared
         try:
             while not delivery.held.offline:
                 seen = ledger.read(shared, patience)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import inspect
 import json
+import os
 import threading
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, contextmanager
@@ -51,9 +52,11 @@ class Attempt:
         self._claim = delivery.held
         self._entry = delivery.held.entry
         self._guard = delivery.held.guard
+        self._pid = os.getpid()
         self._lock = threading.Lock()
         self._names: set[str] = set()
-        self._recorded: dict[str, bytes] | None = None
+        self._recorded: dict[str, bytes] = {}
+        self._loaded = False
 
     @property
     def token(self) -> int:
@@ -75,23 +78,25 @@ class Attempt:
         """32 hex digits, the same for every run and retry of the job: an idempotency key for a provider."""
         job = self._delivery.job
         if self._entry.shared:
-            return fingerprint("key", self._entry.shared, job.digest)
+            return fingerprint("key", self._entry.shared, self._entry.digest)
         return fingerprint("key", job.key, job.actor, "" if job.derived else self._entry.created)
 
     def check(self) -> None:
         """Raise LeaseLost if the run should stop."""
         guard = self._guard
+        self._require_own_process()
         if not guard.spared and (not self._delivery.runtime.watchdog.await_cover(self._claim) or guard.hit):
             raise guard.interrupt()
 
     def step(self, name: str, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Call `fn` and record its value. A later run of the job gets that value, and does not call `fn`."""
-        if inspect.iscoroutinefunction(fn):
-            raise TypeError(f"The step {name!r} is async: use `await attempt.astep(...)`.")
         with self._step(name):
             data = self._begin(name)
             if data is None:
-                data = self._record(name, fn(*args, **kwargs))
+                if inspect.iscoroutine(value := fn(*args, **kwargs)):
+                    value.close()
+                    raise TypeError(f"The step {name!r} is async: use `await attempt.astep(...)`.")
+                data = self._record(name, value)
         return cast(T, _value(name, data))
 
     async def astep(
@@ -117,8 +122,13 @@ class Attempt:
         return open_transaction(self._delivery, connection)
 
     def _require_running(self) -> None:
-        if self._delivery.phase is not Phase.RUNNING:
-            raise RuntimeError("This attempt is over: its actor has returned.")
+        self._require_own_process()
+        if self._guard.left:
+            raise RuntimeError("This attempt is over: its actor has ended.")
+
+    def _require_own_process(self) -> None:
+        if os.getpid() != self._pid:
+            raise RuntimeError("An attempt works only in its worker's process, not in one forked from it.")
 
     @contextmanager
     def _step(self, name: str) -> Iterator[None]:
@@ -145,9 +155,12 @@ class Attempt:
             return not self._guard.stopping and self._patience(waited)
 
         with self._store_errors():
-            if self._recorded is None:
-                self._recorded = self._claim.recorded_steps(patience)
-            if (data := self._recorded.get(step_label(name), BEGUN)) != BEGUN:
+            if not self._loaded:
+                for label, stored in self._claim.recorded_steps(patience).items():
+                    if stored != BEGUN:
+                        self._recorded.setdefault(label, stored)
+                self._loaded = True
+            if (data := self._recorded.get(step_label(name))) is not None:
                 return data
             self._put(name, BEGUN, patience)
         self.check()
@@ -159,11 +172,11 @@ class Attempt:
         except Exception as error:
             # Recorded all the same, or each retry would pay for the call again.
             data, problem = outcome.NOT_KEPT, error
+        # The caller may be cancelled while this waits for the store, and try the step again.
+        self._recorded[step_label(name)] = data
         with self._store_errors():
             self._put(name, data, self._patience)
         if problem:
-            if self._recorded is not None:
-                self._recorded[step_label(name)] = data
             raise _not_kept(name) from problem
         return data
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import threading
 import time
 from collections import Counter
 from contextvars import ContextVar
-from enum import Enum, auto
+from enum import IntEnum, auto
 from typing import TYPE_CHECKING, Any
 
 from dramatiq import Actor, Message, MessageProxy
@@ -28,7 +29,7 @@ FIRST_DEFERRAL = 250
 LONGEST_DEFERRAL = 30_000
 
 
-class Phase(Enum):
+class Phase(IntEnum):
     RECEIVED = auto()
     #: Claimed: the middleware's before-hooks and the actor run.
     RUNNING = auto()
@@ -55,6 +56,8 @@ NEXT = {
 }
 
 CURRENT: ContextVar[Delivery | None] = ContextVar("dramatiq_fence.delivery", default=None)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: CURRENT.set(None))  # The child has none of our threads.
 
 
 class Delivery:

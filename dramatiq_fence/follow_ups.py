@@ -29,7 +29,7 @@ class FollowUps:
         self._entry = delivery.held.entry
         self._replayed = delivery.ending is None
         self._ending: Ending = delivery.ending or recorded_ending(self._entry)
-        self._outbox = Outbox(self._runtime.courier, self._failed)
+        self._outbox = Outbox(self._runtime.courier)
         self._retry: tuple[Message[Any], int | None] | None = None
         self._barriers: list[Hook] = []
 
@@ -49,7 +49,7 @@ class FollowUps:
             self._call_hooks()
             if extra:
                 self._as_follow_up("fence", extra)
-            self._outbox.flush(self._still_ours)
+            self._outbox.flush(self._still_ours, self._failed)
             self._count_barriers()
             self._send_retry()
             self._store_failure()
@@ -146,11 +146,12 @@ class FollowUps:
         for hook in self._barriers:
             probe = partial(hook.middleware.rate_limiter_backend.add, "dramatiq-fence-probe", 0, 1000)
             self._as_follow_up("a barrier's back end", partial(self._outbox.attempt, probe))
-        self._outbox.flush(self._still_ours)
+        self._outbox.flush(self._still_ours, self._failed)
         if self._delivery.write(partial(rules.begin_count, delivery=self._delivery.id)):
             for hook in self._barriers:
                 self._call(hook, {"result": self._ending.result})
-            self._outbox.flush(self._runtime.until_shutdown)  # Nobody else would send what it released.
+            # Even if the claim is lost by now: nobody else would send what the barrier released.
+            self._outbox.flush(self._runtime.until_shutdown, self._failed)
 
     def _send_retry(self) -> None:
         if not self._retry:
@@ -175,7 +176,7 @@ class FollowUps:
                     if not self._still_ours(0):
                         raise GaveUp("the follow-ups are no longer ours")
                     self._call(hook, {})
-            self._outbox.flush(self._still_ours)
+            self._outbox.flush(self._still_ours, self._failed)
 
     def _settle(self) -> bool:
         delivery, runtime, job = self._delivery, self._runtime, self._delivery.job
@@ -200,7 +201,9 @@ class FollowUps:
         try:
             seen = ledger.read(shared, self._runtime.by_policy)
             if seen.pointer is None or seen.pointer.key == job.key:
-                ledger.point(shared, seen, Pointer(job.key, job.digest), keep, self._runtime.by_policy)
+                ledger.point(
+                    shared, seen, Pointer(job.key, self._entry.digest), keep, self._runtime.by_policy
+                )
         except GaveUp:
             if not self._runtime.runs_without_store:
                 raise

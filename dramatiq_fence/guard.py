@@ -21,18 +21,23 @@ class _Cancelled(LeaseLost, asyncio.CancelledError):
 
 
 class Guard:
+    #: The actor is being called, and it has been left.
+    inside = left = False
+    stopping = False
+    #: LeaseLost has been raised in the run. Whatever the run raises from then on is a stall.
+    hit = False
+    #: It was raised in the actor's own thread or task, and not only in one that the actor started.
+    _landed = False
+    _sent = False
+    _target: interrupts.Target | None = None
+
     def __init__(self, spared: bool) -> None:
         #: No other run can overlap this one.
         self.spared = spared
-        self.stopping = False
-        #: LeaseLost has been raised in the run. Whatever the run raises from then on is a stall.
-        self.hit = False
         # Leaving the actor takes the lock too, so no interrupt can be sent after a run has left.
         self._lock = threading.Lock()
-        self._target: interrupts.Target | None = None
-        self._sent = False
-        self._shields = 0
-        self.inside = False
+        #: The thread of each step that is in progress.
+        self._shields: list[int] = []
 
     def stop(self) -> None:
         with self._lock:
@@ -50,22 +55,26 @@ class Guard:
     def interrupt(self) -> LeaseLost:
         """The exception with which the run stops itself."""
         self.hit = True
+        if (target := self._target) and target.is_here():
+            self._landed = True
         return LeaseLost("the lease was lost, and another worker may take this job over")
 
     def _send(self) -> None:
-        if self.stopping and self._target and not (self._sent or self._shields or self.hit):
+        if self.stopping and self._target and not (self._sent or self._shields or self._landed):
             self._sent = True
             self._target.send(self._may_land, self._exception())
 
     def _withdraw(self) -> None:
-        if self._sent and self._target and not self.hit:
+        if self._sent and self._target and not self._landed:
             self._target.withdraw()
         self._sent = False
 
     def _may_land(self) -> bool:
         with self._lock:
-            self.hit |= (landing := self._sent and not self.hit)
-            return landing
+            if not self._sent or self._landed:
+                return False
+            self.hit = self._landed = True
+            return True
 
     def _exception(self) -> type[LeaseLost]:
         # A thread is sent a class. That it was instantiated is the only sign that it landed.
@@ -94,14 +103,16 @@ class Guard:
                 result.append(actor())
             finally:
                 self._aim(None)
-        except BaseException:
+        except BaseException as error:
             self._aim(None)  # The interrupt may have landed in the first try.
+            self.left = True
+            # A step in another thread or task is still a part of this run, and its answer is paid for.
+            while (self.hit or isinstance(error, Exception)) and set(self._shields) - {threading.get_ident()}:
+                time.sleep(0.01)
             if not self.hit:
                 raise
-            while self._shields:  # A step in another thread or task is still a part of this run.
-                time.sleep(0.01)
         finally:
-            self.inside = False
+            self.inside, self.left = False, True
         return result
 
     def call_coroutine(self, run: Callable[[Awaitable[T]], T], coroutine: Any) -> T:
@@ -138,7 +149,7 @@ class Guard:
             try:
                 resume, value = coroutine.send, (yield awaited)
             except BaseException as error:
-                ours = self.hit and isinstance(error, asyncio.CancelledError)
+                ours = self._landed and isinstance(error, asyncio.CancelledError)
                 resume, value = coroutine.throw, _Cancelled(*self.interrupt().args) if ours else error
 
     @contextmanager
@@ -146,11 +157,13 @@ class Guard:
         """Hold interrupts back until the block has ended."""
         with self._lock:
             self._raise_if_stopping()
-            self._shields += 1
+            self._shields.append(thread := threading.get_ident())
         try:
             yield
+        except LeaseLost:
+            raise self.interrupt() from None  # Once more, here: it may have come from the step's thread.
         finally:
             with self._lock:
-                self._shields -= 1
+                self._shields.remove(thread)
         if not self._shields:
             self._raise_if_stopping()

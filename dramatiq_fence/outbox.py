@@ -64,9 +64,8 @@ class Courier:
 class Outbox:
     """One delivery's writes that met an outage."""
 
-    def __init__(self, courier: Courier, on_error: Callable[[Exception], None]) -> None:
+    def __init__(self, courier: Courier) -> None:
         self._courier = courier
-        self._on_error = on_error
         self._writes: list[Callable[[], object]] = []
 
     def attempt(self, write: Callable[[], Any]) -> Any:
@@ -79,7 +78,7 @@ class Outbox:
             self._writes.append(write)
             return None
 
-    def flush(self, patience: Patience) -> None:
+    def flush(self, patience: Patience, on_error: Callable[[Exception], None]) -> None:
         while self._writes:
             try:
                 if not patience(0):
@@ -88,5 +87,5 @@ class Outbox:
             except GaveUp:
                 raise
             except Exception as error:
-                self._on_error(error)
+                on_error(error)
             del self._writes[0]

@@ -172,7 +172,10 @@ def _start(job: Job, policy: Policy, me: Claimant, stalls: int = 0) -> Entry:
 
 def _restart(entry: Entry, job: Job, policy: Policy, me: Claimant, stalls: int) -> Entry:
     return _start(job, policy, me, stalls)._replace(
+        # A retry carries the arguments as the last run left them. The job is still known by the first ones.
         created=entry.created,
+        digest=entry.digest,
+        shared=entry.shared or policy.shared,
         token=entry.token + 1,
         story=entry.story,
         steps=entry.steps,

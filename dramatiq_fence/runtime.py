@@ -201,6 +201,9 @@ class Runtime:
             self.close()
 
     def close(self) -> None:
+        if self.left_behind and self.lease.live_term():
+            with suppress(GaveUp):  # The store is back since a delivery gave up on it.
+                self.journal.send_on(self.until_shutdown)
         self._closed.set()
         self.rescuer.close()
         self.watchdog.close()

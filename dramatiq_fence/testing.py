@@ -159,6 +159,7 @@ class Harness:
             batcher=cast(type[Batcher], _InlineBatcher),
         )
         self._crashed = False
+        vars(self._runtime.watchdog)["await_cover"] = lambda claim: claim.covered  # Waiting would not help.
         self._runtime.lease.renew()
 
     def _drain(self) -> None:
@@ -199,7 +200,7 @@ class Harness:
         guard = delivery.held.guard
         if guard.spared:
             delivery.emit("last_attempt_spared")
-        guard.stopping = not guard.spared
+        guard.stopping = not guard.spared and bool(self._fault and self._fault.after_step)
 
     def _die(self) -> None:
         delivery = CURRENT.get()
@@ -231,7 +232,7 @@ class Harness:
             finally:
                 if self._runtime and not self._crashed:
                     self._runtime.lease.renew()
-            if (delivery := CURRENT.get()) and delivery.held.guard.stopping:
+            if (delivery := CURRENT.get()) and not (delivery.held.covered or delivery.held.guard.spared):
                 raise delivery.held.guard.interrupt()
             return result
 

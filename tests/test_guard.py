@@ -2,6 +2,7 @@
 
 import sys
 import threading
+from contextlib import suppress
 
 from dramatiq_fence import LeaseLost
 from dramatiq_fence.guard import Guard
@@ -61,3 +62,19 @@ def test_an_interrupt_waits_for_the_end_of_a_shield():
         reached.append("what follows")
 
     assert (guard.call(actor), reached) == ([], ["the end of the step"])
+
+
+def test_the_actor_is_interrupted_though_its_helper_thread_was_first():
+    guard, reached = Guard(False), []
+
+    def helper():
+        with suppress(LeaseLost), guard.shield():
+            guard.stop()
+
+    def actor():
+        (thread := threading.Thread(target=helper)).start()
+        thread.join()
+        guard.stop()  # The watchdog's next tick.
+        reached.append(sum(number for number in range(100)))
+
+    assert (guard.call(actor), reached) == ([], [])

@@ -117,7 +117,7 @@ class _Consumer(Consumer):
                 self._reach(reply, message)
             except ConnectionClosed:
                 # Dramatiq would repeat it until the outage ends. A fenced job can be delivered again.
-                if not (stopping() and "fence_delivery" in vars(message)):
+                if not (stopping() and "fence_done" in vars(message)):
                     raise
         elif stopping():
             with suppress(Exception):

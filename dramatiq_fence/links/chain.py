@@ -13,7 +13,7 @@ from dramatiq import Message, MessageProxy
 from .. import identity, options
 from ..batcher import GaveUp
 from ..compat.consumers import Consumers
-from ..compat.hooks import Role
+from ..compat.hooks import Hooks, Role
 from ..delivery import CURRENT, Delivery, Phase
 from ..errors import SettingError
 from ..events import logger
@@ -59,8 +59,7 @@ class Chain:
         return True
 
     def may_ack(self, message: MessageProxy) -> bool:
-        delivery = vars(message).get("fence_delivery")
-        return delivery is None or delivery.phase is Phase.DONE
+        return vars(message).get("fence_done", True) is True
 
     def is_stopping(self) -> bool:
         runtime = self.lease_renewal.runtime
@@ -73,12 +72,11 @@ class Chain:
             self._emit_before(signal, *args, **kwargs)
 
     def emit_after(self, signal: str, *args: Any, **kwargs: Any) -> None:
-        if signal in ("process_message", "skip_message", "nack") and "fence_delivery" in vars(args[0]):
-            delivery = Delivery.of(args[0])
+        if signal in ("process_message", "skip_message", "nack") and "fence_done" in vars(args[0]):
             if signal == "nack":
-                self._after_nack(delivery)
-            else:
-                self._end(delivery, f"after_{signal}", kwargs)
+                self._after_nack(args[0])
+            elif "fence_delivery" in vars(args[0]):
+                self._end(Delivery.of(args[0]), f"after_{signal}", kwargs)
         elif not _is_hidden(signal, args):
             self._emit_after(signal, *args, **kwargs)
 
@@ -101,7 +99,7 @@ class Chain:
         if runtime is None or (chosen := self._options(message)) is None:
             return None
         delivery = Delivery(runtime, message, self._broker.actors[message.actor_name], chosen)
-        vars(message)["fence_delivery"] = delivery
+        vars(message).update(fence_delivery=delivery, fence_done=False)
         return delivery
 
     def _begin(self, delivery: Delivery) -> None:
@@ -129,11 +127,17 @@ class Chain:
         delivery.message.failed = delivery.dead
         CURRENT.set(None)
         self.lease_renewal.release(delivery)
+        # No reference cycle is left to keep a result or a traceback until the next collection.
+        marks = vars(delivery.message)
+        marks["fence_done"] = delivery.phase is Phase.DONE
+        del marks["fence_delivery"]
+        vars(delivery).pop("attempt", None)
 
-    def _after_nack(self, delivery: Delivery) -> None:
-        for hook in delivery.hooks.after_nack:
+    def _after_nack(self, message: MessageProxy) -> None:
+        hooks = Hooks(self._broker, self._site.fence)
+        for hook in hooks.after_nack:
             if hook.role is not Role.RESULTS:
-                delivery.hooks.call(hook, delivery.message)
+                hooks.call(hook, message)
 
     def enqueue(self, message: Message[Any], *, delay: int | None = None, **kwargs: Any) -> Message[Any]:
         # An actor's own threads have no context, but the message that they were handed knows its delivery.

@@ -58,7 +58,7 @@ class RecordCheck(Middleware):
         delivery.enter(Phase.DONE)
 
     def _start(self, delivery: Delivery, admission: Admission) -> None:
-        verdict, owner = admission.share() if delivery.policy.shared else (Sharing.TAKE, None)
+        verdict, owner = admission.share() if delivery.held.entry.shared else (Sharing.TAKE, None)
         # The claim may have waited for the store for longer than the lease that it names.
         if verdict is Sharing.WAIT or not delivery.await_cover(delivery.runtime.until_shutdown):
             give_up = partial(rules.give_up, delivery=delivery.id, state=State.WAITING)

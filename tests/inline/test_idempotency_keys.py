@@ -104,3 +104,15 @@ def test_a_polling_job_with_a_key_runs_each_time(app, harness, runs):
 
     harness.run(poll.message())
     assert len(runs) == 3
+
+
+def test_an_actor_that_changes_its_argument_keeps_its_keys(app, harness, runs):
+    @app.actor(idempotency_key=lambda order: str(order))
+    def job(order):
+        order.setdefault("currency", "usd")
+        runs.append(current_attempt().key)
+        return 1 / (len(runs) - 1)
+
+    harness.run(job.message({"id": 1}))
+    harness.run(job.message({"id": 1}))
+    assert (runs, app.successes) == ([runs[0]] * 2, [1, 1])

@@ -1,7 +1,9 @@
 """Identity, follow-ups and events, where no fault needs a server."""
 
+import gc
 import logging
 import pickle
+import weakref
 from contextlib import contextmanager
 from datetime import timedelta
 
@@ -260,3 +262,19 @@ def test_a_barrier_is_counted_at_most_once(app, harness, job, runs):
     harness.run()
     assert (len(counts), runs) == (2, [(1,), (2,), ("done",)])
     assert [e.reason for e in harness.events if e.name == "follow_up_failed"] == ["barrier-in-doubt"]
+
+
+def test_a_result_is_freed_without_a_garbage_collection(app, harness):
+    class Result(list):
+        pass
+
+    alive = weakref.WeakValueDictionary()
+    job = app.actor(
+        lambda: current_attempt() and alive.setdefault(1, Result()), store_results=False, on_success=None
+    )
+    gc.disable()
+    try:
+        harness.run(job.message())
+        assert not alive
+    finally:
+        gc.enable()

@@ -1,4 +1,6 @@
 import asyncio
+import multiprocessing
+import threading
 
 import pytest
 
@@ -58,7 +60,7 @@ async def a_coroutine():
         ([("a", int), ("a", int)], "The step 'a' was used before in this run"),
         ([("", int)], "A step's name is a string"),
         ([(3, int)], "A step's name is a string"),
-        ([("a", a_coroutine)], "use `await attempt.astep"),
+        ([("a", lambda: a_coroutine())], "use `await attempt.astep"),
     ],
 )
 def test_a_misused_step_is_a_clear_error(app, harness, steps, error):
@@ -115,3 +117,80 @@ def test_there_is_no_attempt_outside_a_fenced_run(app, harness):
 def test_a_transaction_needs_the_postgres_store(app, harness):
     harness.run(app.actor(lambda: current_attempt().transaction(None), max_retries=0).message())
     assert "needs the PostgreSQL store" in app.failures[0]["message"]
+
+
+def test_a_step_in_progress_is_recorded_when_its_sibling_raises(app, harness):
+    calls = []
+
+    async def flaky():
+        calls.append("flaky")
+        while "paid" not in calls:
+            await asyncio.sleep(0.001)
+        return 1 / (calls.count("flaky") - 1)
+
+    async def paid():
+        calls.append("paid")
+        await asyncio.sleep(0.1)
+
+    @app.actor
+    async def job():
+        await asyncio.gather(current_attempt().astep("f", flaky), current_attempt().astep("p", paid))
+
+    harness.run(job.message())
+    assert (sorted(calls), len(app.successes)) == (["flaky", "flaky", "paid"], 1)
+
+
+def test_a_step_that_was_cancelled_while_it_was_recorded_is_not_called_again(app, harness):
+    calls, recording, go_on = [], threading.Event(), threading.Event()
+    session = app.fence._settle_on(app.broker).lookups()
+
+    def slow_put(key, version, name, data, put=session.put_step):
+        if calls:
+            recording.set()
+            go_on.wait()
+        return put(key, version, name, data)
+
+    session.put_step = slow_put
+
+    @app.actor
+    async def job():
+        task = asyncio.ensure_future(current_attempt().astep("pay", calls.append, 1))
+        await asyncio.to_thread(recording.wait)
+        task.cancel()
+        await asyncio.wait([task])
+        go_on.set()
+        await current_attempt().astep("pay", calls.append, 1)
+
+    harness.run(job.message())
+    assert (calls, len(app.successes)) == ([1], 1)
+
+
+def test_an_async_run_that_loses_its_lease_gets_as_far_as_its_first_check(app, harness):
+    reached = []
+
+    @app.actor
+    async def job():
+        reached.append("before")
+        current_attempt().check()
+        reached.append("after")
+
+    harness.lose_lease(job.message())
+    assert reached == ["before", "before", "after"]
+
+
+@pytest.mark.filterwarnings("ignore:.*multi-threaded:DeprecationWarning")
+def test_a_forked_child_has_no_attempt(app, harness):
+    def child(attempt):
+        assert current_attempt() is None
+        with pytest.raises(RuntimeError, match="forked"):
+            attempt.step("a", int)
+
+    @app.actor
+    def job():
+        process = multiprocessing.get_context("fork").Process(target=child, args=(current_attempt(),))
+        process.start()
+        process.join()
+        return process.exitcode
+
+    harness.run(job.message())
+    assert app.successes == [0]

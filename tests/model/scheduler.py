@@ -41,6 +41,9 @@ class Thread(greenlet):
     def send(self, may_land, exception):
         self.interrupt = exception
 
+    def is_here(self):
+        return getcurrent() is self
+
     def withdraw(self):
         self.interrupt = None
 
