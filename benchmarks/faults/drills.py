@@ -12,7 +12,7 @@ from dramatiq import Message, pipeline
 
 from tests.support.notes import wait_until
 
-from .rig import BOTH, PATIENCE, TTL, Host, Outcome, Rig, prove
+from .rig import PATIENCE, TTL, Host, Outcome, Rig, prove
 from .runs import Run, count, runs_by_job
 
 #: The job's first run waits until the gate opens. Later runs do not.
@@ -121,8 +121,8 @@ def _killed_in_an_outage(rig: Rig) -> Outcome:
 def _raises_in_an_outage(rig: Rig) -> Outcome:
     host = rig.host()
     message = _one_job_running(rig, {**GATED, "fails": 1})
-    # A store on another server stays up.
-    with rig.outage(BOTH if rig.store == "redis" else ("broker",)):
+    # The store stays in reach. Otherwise the fence would wait for it, and never meet the broker's outage.
+    with rig.outage(("broker",)):
         rig.notes.open_gate("go")
         rig.notes.wait("raise")
         time.sleep(TTL / 2)

@@ -68,8 +68,15 @@ def schedule(seed: int, seconds: float, store: str) -> list[list[Planned]]:
             list(lane(kinds, host)) for host in range(1, len(THREADS)) for kinds in (OF_A_WORKER, OF_A_LINK)
         ]
         lanes.append(list(lane(of_a_server, None)))
-        if {fault.kind for each in lanes for fault in each} == {*OF_A_WORKER, *OF_A_LINK, *of_a_server}:
+        faults = [fault for each in lanes for fault in each]
+        if {f.kind for f in faults if _is_felt(f, faults)} == {*OF_A_WORKER, *OF_A_LINK, *of_a_server}:
             return lanes
+
+
+def _is_felt(fault: Planned, faults: list[Planned]) -> bool:
+    """Whether it outlasts a lease and, if it breaks a link, has a running worker at the other end."""
+    earlier = (f for f in faults if f.host == fault.host and f.kind in OF_A_WORKER and f.at < fault.at + 1)
+    return fault.seconds >= TTL and not (fault.kind in OF_A_LINK and any(earlier))
 
 
 class Storm:
@@ -129,7 +136,7 @@ class Storm:
         self._jobs.append(job)
 
     def _message(self, job: Job) -> Message[Any]:
-        [longest] = self._chance.choices([0.02, 0.5, 2 * TTL], [75, 20, 5])
+        [longest] = self._chance.choices([0.02, 0.5, 3 * TTL], [76, 20, 4])
         plan = {"seconds": self._chance.uniform(0, longest), "fails": job.fails}
         message = self._rig.message(
             job.name,
