@@ -52,7 +52,8 @@ class Batcher:
         threading.Thread(target=self._serve, name="fence-store", daemon=True).start()
 
     def swap(self, write: Write, patience: Patience) -> Swapped:
-        return cast(Swapped, self._wait(_Ticket(write), patience))
+        reply: Swapped = self._wait(_Ticket(write), patience)
+        return reply
 
     def call(self, operation: Callable[[Session], T], patience: Patience) -> T:
         return cast(T, self._wait(_Ticket(operation), patience))
@@ -128,7 +129,5 @@ class Batcher:
         return list(batch.values())
 
     def _send(self, batch: list[_Ticket]) -> list[Any]:
-        work = batch[0].work
-        if isinstance(work, Write):
-            return self._session.swap([cast(Write, ticket.work) for ticket in batch])
-        return [work(self._session)]
+        works: list[Any] = [ticket.work for ticket in batch]
+        return self._session.swap(works) if isinstance(works[0], Write) else [works[0](self._session)]

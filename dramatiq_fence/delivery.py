@@ -86,11 +86,10 @@ class Delivery:
         self.id = identity.random_hex(LEASE_ID_LENGTH)
         self.phase = Phase.RECEIVED
         self.thread = threading.get_ident()
-        deferrals = message.options.pop(identity.DEFERRALS, 0)
+        plain = message._message  # Each attribute of the proxy costs a failed look-up.
+        deferrals = plain.options.pop(identity.DEFERRALS, 0)
         self._deferrals = deferrals if isinstance(deferrals, int) and deferrals > 0 else 0
-        self.job = identity.describe(
-            message._message, bool(vars(message).get("redelivered")), brokers.copy_id(message)
-        )
+        self.job = identity.describe(plain, bool(vars(message).get("redelivered")), brokers.copy_id(message))
         self.about: dict[str, Any] = {"message_id": self.job.message_id, "actor_name": self.job.actor}
         self._ordinals: Counter[object] | None = None
 

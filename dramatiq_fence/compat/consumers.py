@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any, Protocol
@@ -13,6 +13,7 @@ from dramatiq.errors import ConnectionClosed
 
 from ..events import logger
 from . import brokers
+from .acks import Acks, fetched_key
 
 
 class Gate(Protocol):
@@ -33,6 +34,7 @@ class Consumers:
         self._consume = broker.consume
         #: Per queue, the Redis ids of the messages that worker threads have, or will get.
         self.in_hand: defaultdict[str, set[str]] = defaultdict(set)
+        self.unsent_acks: defaultdict[str, deque[str]] = defaultdict(deque)
         self._broken: set[str] = set()
         self._by_thread = threading.local()
 
@@ -58,7 +60,7 @@ class Consumers:
         if queue_name not in self._broken:
             return
         broker, in_hand = self.broker, set(self.in_hand[queue_name])
-        fetched = broker.client.smembers(f"{broker.namespace}:__acks__.{broker.broker_id}.{queue_name}")
+        fetched = broker.client.smembers(fetched_key(broker, queue_name))
         forgotten = list({raw.decode() if isinstance(raw, bytes) else raw for raw in fetched} - in_hand)
         for start in range(0, len(forgotten), 1000):
             broker.do_requeue(queue_name, *forgotten[start : start + 1000])
@@ -82,11 +84,14 @@ class _Consumer(Consumer):
         self._inner = inner
         self._in_hand = consumers.in_hand[queue_name]
         self._tags_restart = brokers.is_rabbitmq(consumers.broker)
+        self._acks = Acks(inner, consumers.unsent_acks[queue_name]) if Acks.suit(inner) else None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._inner, name)
 
     def __next__(self) -> MessageProxy | None:
+        if self._acks:
+            self._reach(self._acks.before_next)
         self._reach(self._consumers.recover, self._queue_name)
         message = next(self._inner)
         if message is None:
@@ -102,7 +107,9 @@ class _Consumer(Consumer):
         return message
 
     def ack(self, message: MessageProxy) -> None:
-        self._finish(self._inner.ack, message)
+        self._finish(
+            (self._acks if self._acks and "fence_done" in vars(message) else self._inner).ack, message
+        )
 
     def nack(self, message: MessageProxy) -> None:
         self._finish(self._inner.nack, message)
@@ -129,12 +136,15 @@ class _Consumer(Consumer):
 
     def close(self) -> None:
         self.closed = True
+        if self._acks:
+            with suppress(Exception):  # They go with the next consumer, or the messages are delivered again.
+                self._acks.flush()
         self._inner.close()
 
-    def _reach(self, call: Callable[[Any], None], argument: object) -> None:
+    def _reach(self, call: Callable[..., None], *arguments: object) -> None:
         # A driver's own error would end the consumer's thread, or leave a message unacked for good.
         try:
-            call(argument)
+            call(*arguments)
         except Exception as error:
             if isinstance(error, ConnectionClosed) or not brokers.is_passing(error):
                 raise

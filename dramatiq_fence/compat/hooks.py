@@ -12,7 +12,15 @@ from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from dramatiq import Actor, Broker, MessageProxy, Middleware
-from dramatiq.middleware import MiddlewareError
+from dramatiq.middleware import (
+    Callbacks,
+    GroupCallbacks,
+    MiddlewareError,
+    Pipelines,
+    Retries,
+    ShutdownNotifications,
+    TimeLimit,
+)
 
 from ..identity import GROUP, WORKFLOW
 from .brokers import lineage
@@ -43,6 +51,8 @@ ROLES = {
 }
 #: The options without which Dramatiq's own middleware do nothing lasting after a success.
 FOLLOW_UP_OPTIONS = frozenset({"on_success", "pipe_target", "store_results", GROUP})
+#: Those that have nothing left to do then.
+IDLE_ON_SUCCESS = (Callbacks, GroupCallbacks, Pipelines, Retries, ShutdownNotifications, TimeLimit)
 
 
 class Hook(NamedTuple):
@@ -72,6 +82,9 @@ class Hooks:
         self._retries = next(
             (hook.middleware for hook in self.after_process if hook.role is Role.RETRIES), None
         )
+        self._bystanders = [
+            hook for hook in self.after_process if type(hook.middleware) not in IDLE_ON_SUCCESS
+        ]
         self._predictable = all(
             getattr(hook.call, "__module__", "").startswith("dramatiq.")
             and not getattr(hook.middleware, "store_results", False)
@@ -102,8 +115,12 @@ class Hooks:
     def disarm(self, message: MessageProxy) -> None:
         """End the time limit and the like, so that none of them fails a job that only waits for the store."""
         for hook in self._interrupters:
-            with suppress(Exception):
-                hook.call(self.broker, message)
+            self.call(hook, message)
+
+    def close_plainly(self, message: MessageProxy, result: Any) -> None:
+        """After a success that has no follow-up, and has been disarmed."""
+        for hook in self._bystanders:
+            self.call(hook, message, result=result)
 
     def close_silently(self, message: MessageProxy) -> None:
         """Let the middleware undo their before-hooks, with no word of an outcome."""

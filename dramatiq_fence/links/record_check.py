@@ -114,7 +114,14 @@ class RecordCheck(Middleware):
             if recorded and (entry.state is not done.state or (entry.result and not done.result)):
                 delivery.ending = None  # The job's own transaction recorded another outcome, which stands.
             delivery.enter(Phase.RECORDED if recorded else Phase.STALE)
-        if delivery.phase is Phase.RECORDED:
+        if delivery.phase is not Phase.RECORDED:
+            return
+        if delivery.ending and not delivery.held.entry.lease:
+            # Settled with its outcome, as it has no follow-up.
+            delivery.opened = False
+            delivery.hooks.close_plainly(delivery.message, delivery.ending.result)
+            delivery.enter(Phase.DONE)
+        else:
             FollowUps(delivery).run()
 
     def _record(self, delivery: Delivery, done: Entry) -> bool:

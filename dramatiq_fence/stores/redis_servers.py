@@ -202,10 +202,15 @@ class _Single:
         self.connection: Any = kind(**settings, retry=Retry(NoBackoff(), 0), protocol=2)
 
     def write(self, commands: Sequence[Command]) -> None:
-        connection = self.connection
-        packed = b"".join([part for command in commands for part in connection.pack_command(*command)])
-        view = memoryview(packed)
-        connection.send_packed_command([view[at : at + PIECE] for at in range(0, len(view), PIECE)], False)
+        # By hand: redis-py's packer is the dearest part of a round trip.
+        parts = []
+        for command in commands:
+            values = [value if type(value) is bytes else str(value).encode() for value in command]
+            parts += [b"*%d\r\n" % len(values), *[b"$%d\r\n%b\r\n" % (len(value), value) for value in values]]
+        view = memoryview(b"".join(parts))
+        self.connection.send_packed_command(
+            [view[at : at + PIECE] for at in range(0, len(view), PIECE)], False
+        )
 
     def send(self, commands: Sequence[Command]) -> list[Any]:
         self.write(commands)

@@ -75,3 +75,16 @@ def test_a_delayed_job_that_is_moved_twice_and_fails_runs_once(proxied):
 
     fleet.broker.enqueue(fleet.dead_letters()[0], delay=50)
     fleet.notes.wait("start", count=2)
+
+
+def test_acks_that_were_sent_together_survive_a_lost_reply_and_a_shutdown(proxied):
+    fleet, proxy, worker = proxied
+    proxy.lose_next_reply(b'redis.call("SREM"')
+    worker.freeze()
+    for number in range(300):
+        fleet.send(number, actor="mark")
+    worker.thaw()
+    wait_until(lambda: proxy.lost_replies)
+    fleet.notes.wait("mark", count=100)
+    assert worker.stop() == 0
+    assert fleet.unacked() == 300 - fleet.notes.count("mark")

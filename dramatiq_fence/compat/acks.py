@@ -1,0 +1,76 @@
+"""Acks to a busy Redis broker, sent together before the next fetch.
+
+Dramatiq spends more CPU on an ack than on all else that it does for a job. A fenced job's ack can wait for a
+few milliseconds: if the process dies first, the redelivery meets a settled record or another copy.
+"""
+
+from __future__ import annotations
+
+import math
+import time
+from collections import deque
+from contextlib import suppress
+from typing import Any
+
+from dramatiq import MessageProxy
+
+#: Seconds since the last message within which a consumer counts as busy. It backs off from about 5 ms, so it
+#: is back for more within about as long again.
+BUSY = 0.02
+PER_CALL = 1000
+ACK = """
+for _, id in ipairs(ARGV) do
+  if redis.call("SREM", KEYS[1], id) > 0 then redis.call("HDEL", KEYS[2], id) end
+end
+"""
+
+
+def fetched_key(broker: Any, queue_name: str) -> str:
+    """The set of the messages that Redis has down as this process's."""
+    return f"{broker.namespace}:__acks__.{broker.broker_id}.{queue_name}"
+
+
+class Acks:
+    """`waiting` belongs to the queue, so that it outlives a consumer that loses its connection."""
+
+    def __init__(self, consumer: Any, waiting: deque[str]) -> None:
+        self._consumer = consumer
+        self._waiting = waiting
+        self._last_message = -math.inf
+
+    @staticmethod
+    def suit(consumer: object) -> bool:
+        return (type(consumer).__module__, type(consumer).__name__) == (
+            "dramatiq.brokers.redis",
+            "_RedisConsumer",
+        )
+
+    def ack(self, message: MessageProxy) -> None:
+        if time.monotonic() - self._last_message > BUSY:
+            self._consumer.ack(message)
+        else:
+            self._waiting.append(message.options["redis_message_id"])
+            self._consumer.queued_message_ids.discard(message.message_id)
+
+    def before_next(self) -> None:
+        if self._consumer.message_cache:
+            self._last_message = time.monotonic()
+        else:
+            self.flush()
+
+    def flush(self) -> None:
+        broker, queue_name = self._consumer.broker, self._consumer.queue_name
+        ids: list[str] = []
+        with suppress(IndexError):
+            while len(ids) < PER_CALL:
+                ids.append(self._waiting.popleft())
+        if not ids:
+            return
+        try:
+            broker.client.eval(
+                ACK, 2, fetched_key(broker, queue_name), f"{broker.namespace}:{queue_name}.msgs", *ids
+            )
+        except Exception:
+            self._waiting.extend(ids)
+            raise
+        self.flush()
