@@ -44,7 +44,7 @@ def parse():
     add("--processes", type=int, default=1, help="for throughput")
     add("--job-ms", type=int, help="how long a job sleeps, for throughput")
     add("--jobs", type=int, help="per run, for throughput and memory")
-    add("--rounds", type=int, default=5)
+    add("--rounds", type=int, default=3)
     add("--chart", type=Path, default=ROOT / "build" / "throughput.svg")
     add("--write-docs", action="store_true", help="put the tables and the chart into docs/")
     options = parser.parse_args()

@@ -69,7 +69,7 @@ def history(bench):
         for number in bench.progress(range(bench.options.rounds), f"History on {STORES[store]}"):
             for size in in_turn(HISTORIES, number):
                 fence = {"store": urls[size], "namespace": NAMESPACE}
-                rates[size].append(jobs_per_second(bench, store, jobs=5000, threads=8, fence=fence))
+                rates[size].append(jobs_per_second(bench, store, jobs=3000, threads=8, fence=fence))
                 restarts[size].append(_seconds_to_restart(bench, store, fence | {"lease_ttl": 1000}))
                 scans[size].append(_scan_ms(urls[size]))
         for size in HISTORIES:

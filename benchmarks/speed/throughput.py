@@ -21,7 +21,7 @@ def throughput(bench):
     rows, bench.ratios = [["Work", "Plain Dramatiq, jobs/s", *(LABELS[name] for name in variants[1:])]], {}
     for threads, length in workloads:
         work = f"{f'{length} ms' if length else 'No-op'} jobs, {threads} threads"
-        jobs = options.jobs or (max(4000 // length, 5) * threads if length else 8000) * options.processes
+        jobs = options.jobs or (max(3000 // length, 5) * threads if length else 4000) * options.processes
         load = {"jobs": jobs, "threads": threads, "seconds": length / 1000, "processes": options.processes}
         rates = defaultdict(list)
         for number in bench.progress(range(options.rounds), work):

@@ -116,7 +116,7 @@ class _SQLiteSession(Session):
     def _connect(self) -> sqlite3.Connection:
         self._path.parent.mkdir(parents=True, exist_ok=True)
         # No busy timeout: SQLite's own backs off to 100 ms, so busy writers would starve a renewal.
-        db = self._db = sqlite3.connect(self._path, 0, isolation_level=None, check_same_thread=False)
+        db = self._db = sqlite3.connect(self._path, timeout=0, isolation_level=None, check_same_thread=False)
         db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA foreign_keys = ON")
         if not db.execute("SELECT 1 FROM sqlite_master WHERE name = 'fence_schema'").fetchall():
             db.executescript(SCHEMA)
