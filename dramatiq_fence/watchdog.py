@@ -15,6 +15,7 @@ from functools import partial
 
 from .batcher import GaveUp
 from .claim import Claim
+from .events import logger
 from .lease import Lease, call_timeout
 
 
@@ -98,7 +99,10 @@ class Watchdog:
             adoptable = not (watch.adopting or claim.closed or claim.offline or claim.lost)
             if term and claim.term is not term and adoptable:
                 watch.adopting = True
-                self._spawn(partial(self._adopt, claim, watch))
+                try:
+                    self._spawn(partial(self._adopt, claim, watch))
+                except RuntimeError:  # No thread is to be had now.
+                    watch.adopting = False
             safe = claim.covered and not claim.lost
             if safe:
                 claim.guard.resume()
@@ -122,7 +126,10 @@ class Watchdog:
 
     def keep(self) -> None:
         while not self._closed:
-            self.tick()
+            try:
+                self.tick()
+            except Exception:  # Without this thread no run would ever be stopped.
+                logger.exception("The watchdog failed, and tries again.")
             self._wake.wait(self._interval)
             self._wake.clear()
 

@@ -4,8 +4,9 @@ from dataclasses import replace
 
 import pytest
 
+from benchmarks.docs import write_section
 from benchmarks.faults import __main__ as command
-from benchmarks.faults import audit, report, storm
+from benchmarks.faults import audit, storm
 from benchmarks.faults.audit import Audit, Job
 from benchmarks.faults.drills import DRILLS
 from benchmarks.faults.rig import STORES, Outcome
@@ -144,13 +145,8 @@ def test_the_command_fails_for_the_fence_or_a_fault_that_was_not_staged(monkeypa
     assert command.main(["--drill", "gil", "--variant", variant]) == code
 
 
-def test_writing_the_docs_replaces_only_the_results(tmp_path):
-    page, text = tmp_path / "faults.md", report.PAGE.read_text()
-    page.write_text(text)
-    report.write_docs("the command", "the machine", "an old table", page)
-    report.write_docs("the command", "the machine", "a new table", page)
-    before, _, results = page.read_text().partition(report.BEGIN)
-    results, _, after = results.partition(report.END)
-    assert (before, after) == (text.partition(report.BEGIN)[0], text.partition(report.END)[2])
-    assert "a new table" in results
-    assert "an old table" not in results
+def test_writing_the_docs_replaces_only_that_section(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text("before <!-- a -->old<!-- /a --> after <!-- b -->kept<!-- /b -->")
+    write_section(page, "a", "new")
+    assert page.read_text() == "before <!-- a -->\n\nnew\n\n<!-- /a --> after <!-- b -->kept<!-- /b -->"

@@ -11,6 +11,8 @@ import shlex
 import sys
 from concurrent.futures import ProcessPoolExecutor, as_completed
 
+from benchmarks.docs import ROOT, machine, write_section
+
 from . import report, storm
 from .drills import DRILLS
 from .rig import STORES, VARIANTS
@@ -35,7 +37,12 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     add("--first-seed", type=int, default=1, metavar="N", help="default: 1")
     add("--jobs", type=positive, default=storm.JOBS, metavar="N", help="per storm; default: %(default)s")
     add("--parallel", type=positive, default=1, metavar="N", help="how many at a time; default: 1")
-    add("--write-docs", action="store_true", help="put the results into docs/faults.md as well")
+    add(
+        "--write-docs",
+        metavar="SECTION",
+        choices=["drills", "storms"],
+        help="drills or storms: of docs/faults.md",
+    )
     return parser.parse_args(arguments)
 
 
@@ -74,7 +81,8 @@ def main(arguments: list[str]) -> int:
     text = report.tables(drills, columns, results)
     print(text)
     if chosen.write_docs:
-        report.write_docs(f"{COMMAND} {shlex.join(arguments)}", report.machine(columns), text)
+        measured = f"```sh\n{COMMAND} {shlex.join(arguments)}\n```\n\n{machine('postgres' in chosen.store)}"
+        write_section(ROOT / "docs" / "faults.md", chosen.write_docs, f"{measured}\n\n{text}")
     return 0 if all(result.acceptable for result in results) else 1
 
 

@@ -2,6 +2,7 @@ import asyncio
 import multiprocessing
 import threading
 
+import dramatiq
 import pytest
 
 from dramatiq_fence import current_attempt
@@ -194,3 +195,23 @@ def test_a_forked_child_has_no_attempt(app, harness):
 
     harness.run(job.message())
     assert app.successes == [0]
+
+
+def test_steps_cost_in_proportion_and_a_job_without_them_takes_two_writes(app, harness):
+    session, calls = app.fence._settle_on(app.broker).lookups(), []
+    for name in ("swap", "put_step", "get", "steps"):
+        method = getattr(session, name)
+        setattr(session, name, lambda *args, method=method: calls.append(len(repr(args))) or method(*args))
+
+    def job(count):
+        for number in range(count):
+            current_attempt().step(f"{number:04}", str, "x" * 100)
+
+    actor = dramatiq.actor(job, broker=app.broker)
+    cost = {}
+    for count in (0, 100, 1000):
+        calls.clear()
+        harness.run(actor.message(count))
+        cost[count] = (len(calls), sum(calls))
+    assert [cost[count][0] for count in cost] == [2, 203, 2003]
+    assert cost[1000][1] <= 10 * cost[100][1]

@@ -1,5 +1,7 @@
 """Putting the fence on a busy fleet one worker at a time, and taking it off again."""
 
+import pytest
+
 GATE = [["gate", "go"]]
 KINDS = {
     "plain": ([[["sleep", 0.02]]], {}),
@@ -8,7 +10,22 @@ KINDS = {
 }
 
 
-def test_nothing_is_lost_while_the_fence_goes_on_and_comes_off(fleet):
+@pytest.mark.parametrize(("fence", "put_back"), [(None, 0), ({}, 2)])
+def test_only_a_fenced_worker_puts_back_all_that_it_fetched_when_it_stops(make_fleet, fence, put_back):
+    fleet = make_fleet(fence=fence)
+    if fleet.fence:
+        fleet.fence._chain_for(fleet.broker)
+    for name in "abc":
+        fleet.send(name)
+    consumer = fleet.broker.consume("default", prefetch=3)
+    assert next(consumer).args == ("a",)
+    consumer.close()
+    assert fleet.broker.client.llen("dramatiq:default") == put_back
+
+
+def test_nothing_is_lost_while_the_fence_goes_on_and_comes_off(make_fleet):
+    # What a plain worker leaves behind waits for the broker's maintenance.
+    fleet = make_fleet(broker={"heartbeat_timeout": 10_000, "maintenance_chance": 100_000})
     workers, names = [fleet.worker(fence=None) for _ in range(2)], set()
     for change, fence in enumerate([{}, {}, None, None]):
         for number in range(15):
