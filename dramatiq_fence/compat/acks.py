@@ -1,7 +1,7 @@
 """Acks to a busy Redis broker, sent together before the next fetch.
 
 Dramatiq spends more CPU on an ack than on all else that it does for a job. A fenced job's ack can wait for a
-few milliseconds: if the process dies first, the redelivery meets a settled record or another copy.
+moment: if the process dies first, the redelivery meets a settled record or another copy.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from dramatiq import MessageProxy
 
 #: Seconds since the last message within which a consumer counts as busy. It backs off from about 5 ms, so it
 #: is back for more within about as long again.
-BUSY = 0.02
+BUSY = 0.2
 PER_CALL = 1000
 ACK = """
 for _, id in ipairs(ARGV) do
