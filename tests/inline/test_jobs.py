@@ -13,7 +13,8 @@ from dramatiq import Middleware, Retry
 from dramatiq.middleware import CurrentMessage, GroupCallbacks, MiddlewareError
 from dramatiq.rate_limits.backends import StubBackend
 
-from dramatiq_fence import current_attempt, identity, outcome
+from dramatiq_fence import current_attempt, identity, outcome, rules
+from dramatiq_fence.record import State
 from dramatiq_fence.stores.base import ABSENT, Write
 from dramatiq_fence.testing import Harness
 
@@ -278,3 +279,12 @@ def test_a_result_is_freed_without_a_garbage_collection(app, harness):
         assert not alive
     finally:
         gc.enable()
+
+
+def test_the_journal_is_sent_before_the_first_claim_on_an_empty_store(harness, job, runs):
+    message, me = job.message(), rules.Claimant("0" * 16, "1" * 16, 1000, "", 0)
+    running = rules.decide(None, identity.describe(message), rules.Policy(3, None, 1000, 0), me).entry
+    done = rules.settle(running._replace(state=State.COMPLETED), me.id)
+    harness._runtime.journal.leave(message.message_id, me.id, done)
+    harness.run(message)
+    assert (runs, harness.event_names) == ([], ["job_already_completed"])

@@ -207,3 +207,14 @@ def test_a_shutdown_that_times_out_leaves_the_lease_to_expire(fleet):
     assert len(fleet.store().leases()) == 1
     fleet.worker()
     fleet.notes.wait("on_success")
+
+
+def test_a_worker_that_has_lost_only_the_store_passes_rescued_jobs_on(cut_off):
+    fleet, proxy, through_proxy = cut_off
+    proxy.cut()
+    fleet.worker(fence=through_proxy)
+    fleet.wait_event("store_unavailable")
+    fleet.send("a", fence_deferrals=0)
+    wait_until(lambda: not fleet.broker.client.llen("dramatiq:default"))
+    other = fleet.worker()
+    assert fleet.notes.wait("end")["pid"] == other.pid

@@ -8,7 +8,6 @@ import pytest
 
 from dramatiq_fence import PostgresStore
 from dramatiq_fence.ledger import Seen, entry_write
-from dramatiq_fence.record import State
 from tests.support.notes import wait_until
 from tests.support.proxy import Proxy
 
@@ -69,10 +68,10 @@ def test_a_superseded_run_commits_nothing(fleet, db, actor):
     session = fleet.store()
     [(key, row)] = session.scan()
     seen = Seen.of(row)
-    newer = seen.entry._replace(run="0" * 16, holder="0" * 16, token=2, state=State.COMPLETED, lease="")
+    newer = seen.entry._replace(run="0" * 16, holder="0" * 16, token=2)
     assert session.swap([entry_write(key, seen.version, newer)]) == [True]
     fleet.notes.open_gate("go")
-    fleet.drain()
+    fleet.wait_event("job_deferred")
     assert balances(db)[:2] == [0, 0]
     assert fleet.notes.count("on_success") == fleet.notes.count("on_failure") == 0
 
