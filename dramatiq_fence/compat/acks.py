@@ -12,7 +12,7 @@ from collections import deque
 from contextlib import suppress
 from typing import Any
 
-from dramatiq import MessageProxy
+from dramatiq import Message, MessageProxy
 
 #: Seconds since the last message within which a consumer counts as busy. It backs off from about 5 ms, so it
 #: is back for more within about as long again.
@@ -57,6 +57,11 @@ class Acks:
             self._last_message = time.monotonic()
         else:
             self.flush()
+
+    def put_back_unread(self) -> None:
+        """What was fetched and not yet handed over. Dramatiq leaves it until the broker takes us for dead."""
+        cached, self._consumer.message_cache = self._consumer.message_cache, []
+        self._consumer.requeue([MessageProxy(Message.decode(data)) for data in cached if data])
 
     def flush(self) -> None:
         broker, queue_name = self._consumer.broker, self._consumer.queue_name

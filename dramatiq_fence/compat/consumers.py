@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any, Protocol
 
-from dramatiq import Broker, Consumer, Message, MessageProxy
+from dramatiq import Broker, Consumer, MessageProxy
 from dramatiq.errors import ConnectionClosed
 
 from ..events import logger
@@ -139,9 +139,7 @@ class _Consumer(Consumer):
         if self._acks:
             with suppress(Exception):  # They go with the next consumer, or the messages are delivered again.
                 self._acks.flush()
-                # Fetched and not yet handed over. Dramatiq leaves these until the broker takes it for dead.
-                cached, self._inner.message_cache = self._inner.message_cache, []
-                self._inner.requeue([MessageProxy(Message.decode(data)) for data in cached if data])
+                self._acks.put_back_unread()
         self._inner.close()
 
     def _reach(self, call: Callable[..., None], *arguments: object) -> None:

@@ -40,7 +40,7 @@ def find(name):
     folders = [SERVERS / name / "bin"]
     if program.folder:
         folders += sorted(Path("/").glob(program.folder), reverse=True)
-    else:
+    elif program.apt:  # Without one, it stands for conda-forge's build and no other.
         folders += os.get_exec_path()
     found = shutil.which(program.executable, path=os.pathsep.join(map(str, folders)))
     if found is None:
