@@ -76,6 +76,7 @@ class Lease:
         self._release = False
         self._lost = False
         self._faults = 0
+        self._overslept = 0.0
         self._due = self._in_touch_since = math.inf
 
     def covers(self, term: Term) -> bool:
@@ -106,19 +107,20 @@ class Lease:
         sent, term = self.clock(), self.term
         if not self.covers(term):
             self._in_touch_since = math.inf
-        late, self._due = sent - self._due, math.inf
+        self._overslept = max(self._overslept, sent - self._due)
+        self._due = math.inf
         try:
             if not term.expired and not self._session.renew_lease(term.id, self.ttl):
                 term.expired = True
                 self._in_touch_since = math.inf
-                self.note_loss("expired", late)
+                self.note_loss("expired")
             if term.expired:
                 term = Term(random_hex(LEASE_ID_LENGTH))
                 owner = {"host": socket.gethostname(), "pid": os.getpid(), "ttl": self.ttl}
                 self._session.open_lease(term.id, self.ttl, json.dumps(owner))
         except Exception as error:
             return self._failed(error)
-        self._faults, self.refusal = 0, None
+        self._faults, self._overslept, self.refusal = 0, 0, None
         self._outage.worked("lease")
         with self._changed:
             term.deadline = sent + TRUSTED * self.ttl / 1000
@@ -145,12 +147,12 @@ class Lease:
         return retry_pause(self.ttl)
 
     def note_loss(self, reason: str, late: float = 0) -> None:
-        """Report the loss, once. `late`: the seconds by which the renewal thread overslept."""
+        """Report the loss, once. `late`: the seconds by which the caller overslept."""
         with self._changed:
             if self._lost or not self.term.id or (reason != "expired" and self.live_term()):
                 return
             self._lost = True
-        late = max(late, self.clock() - self._due) * 1000
+        late = max(late, self._overslept, self.clock() - self._due) * 1000
         if late > self.ttl / RENEWALS_PER_TTL:
             self._announce("lease_lost", reason="starved", detail=STARVED.format(late))
         else:

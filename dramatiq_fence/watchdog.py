@@ -91,7 +91,7 @@ class Watchdog:
         # After a freeze, nobody may have taken over yet. One quick try, which a second freeze does not renew.
         if now - self._ticked > self._interval + self._quick_try and self._ticked > self._lenient_until:
             self._lenient_until = now + self._quick_try
-        self._ticked = now
+        late, self._ticked = now - self._ticked - self._interval, now
         lenient = now < self._lenient_until
         term = self._lease.live_term()
 
@@ -114,7 +114,7 @@ class Watchdog:
                 watch.reported = True
                 self._announce("last_attempt_spared", **watch.about)
         if not term:
-            self._lease.note_loss("unreachable")
+            self._lease.note_loss("unreachable", late)
 
     def _adopt(self, claim: Claim, watch: _Watch) -> None:
         try:

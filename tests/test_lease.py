@@ -145,3 +145,11 @@ def test_a_last_attempt_shares_its_process_with_no_other_job_that_stalled(proces
     for delivery in "ab":
         process.watchdog.forget(delivery, None)
     assert [admit("c", True), admit("a", False), admit("d", True)] == [True, False, False]
+
+
+def test_a_starved_renewal_is_named_though_it_has_begun_again(process):
+    process.now += 2 * TTL
+    process.down = True
+    process.lease.renew()
+    process.lease.note_loss("unreachable")
+    assert process.events == [("lease_lost", "starved")]
