@@ -120,7 +120,8 @@ class Journal:
     def _send_file(self, name: str, key: str, run: str, patience: Patience) -> None:
         assert self._folder
         try:
-            age = time.time() - (self._folder / name).stat().st_mtime
+            read = (self._folder / name).stat()
+            age = time.time() - read.st_mtime
             if name.endswith(".partial") and age < PARTIAL_LIFE:
                 return
             content = (self._folder / name).read_bytes()
@@ -142,7 +143,10 @@ class Journal:
         if self._offer(
             key, run, entry._replace(keep=keep), patience, expired=age * 1000 > max(keep, 3_600_000)
         ):
-            self._remove(name)
+            # While this waited for the store, the run may have gone on without it and left a settled entry.
+            with suppress(OSError):
+                if os.path.samestat(read, (self._folder / name).stat()):
+                    self._remove(name)
 
     def _unreadable(self, name: str) -> None:
         if name not in self._reported:

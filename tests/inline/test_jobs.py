@@ -288,3 +288,24 @@ def test_the_journal_is_sent_before_the_first_claim_on_an_empty_store(harness, j
     harness._runtime.journal.leave(message.message_id, me.id, done)
     harness.run(message)
     assert (runs, harness.event_names) == ([], ["job_already_completed"])
+
+
+def test_a_journal_file_that_is_replaced_while_it_is_sent_is_sent_again(tmp_path):
+    app = App(journal=tmp_path)
+    message, me = app.actor(print).message(), rules.Claimant("0" * 16, "1" * 16, 1000, "", 0)
+    running = rules.decide(None, identity.describe(message), rules.Policy(3, None, 1000, 0), me).entry
+    done = running._replace(state=State.COMPLETED)
+    with Harness(app.broker) as harness:
+        journal = harness._runtime.journal
+        journal.write(message.message_id, me.id, done)
+
+        def settle_meanwhile(key, patience, read=harness._runtime.ledger.read):
+            journal.leave(key, me.id, rules.settle(done, me.id))
+            del harness._runtime.ledger.read
+            return read(key, patience)
+
+        harness._runtime.ledger.read = settle_meanwhile
+        journal.send_on(bool)
+        journal.send_on(bool)
+        assert app.fence.record(message).settled
+    assert not list(tmp_path.iterdir())
