@@ -9,8 +9,6 @@ from pathlib import Path
 
 from tests.support.servers import PostgresServer, RedisServer
 
-ROOT = Path(__file__).parents[1]
-
 
 def markdown_table(rows):
     head, *body = rows

@@ -117,7 +117,7 @@ class Claim:
         prefix = self.entry.steps or random_hex(8)
 
         def open_steps(entry: Entry) -> Entry | None:
-            return entry._replace(steps=entry.steps or prefix) if entry.run == self.id else None
+            return entry._replace(steps=entry.steps or prefix) if rules.owns_run(entry, self.id) else None
 
         while True:
             seen = self.seen

@@ -198,10 +198,6 @@ def _story(entry: Entry, end: str) -> tuple[PastRun, ...]:
     return (*earlier, PastRun(entry.token, entry.attempt, entry.worker, entry.started, end))
 
 
-def holds(entry: Entry | None, delivery: str) -> bool:
-    return entry is not None and entry.holder == delivery
-
-
 def owns_run(entry: Entry | None, delivery: str) -> bool:
     """Whether no newer run has been granted. A run that was reported stalled still owns its job."""
     return entry is not None and entry.run == delivery

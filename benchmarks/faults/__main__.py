@@ -11,7 +11,8 @@ import shlex
 import sys
 from concurrent.futures import ProcessPoolExecutor, as_completed
 
-from benchmarks.docs import ROOT, machine, write_section
+from benchmarks.docs import machine, write_section
+from tests.support.fleet import ROOT
 
 from . import report, storm
 from .drills import DRILLS

@@ -8,7 +8,8 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import track
 
-from benchmarks.docs import ROOT, machine, markdown_table, write_section
+from benchmarks.docs import machine, markdown_table, write_section
+from tests.support.fleet import ROOT
 
 from . import chart, footprint, scale, throughput
 from .bench import STORES, Bench
