@@ -65,13 +65,20 @@ WRITES_PER_STATEMENT = 128
 
 @lru_cache(maxsize=WRITES_PER_STATEMENT)
 def _swap_statement(count: int) -> str:
+    """Applies all of its writes or none, as a count of changes could not say which.
+
+    RETURNING could, but it keeps the write lock until Python has fetched the rows.
+    """
     return f"""
         WITH w (namespace, key, expected, version, data, lease, keep)
             AS (VALUES {", ".join(["(?, ?, ?, ?, ?, ?, ?)"] * count)})
         INSERT INTO fence_records (namespace, key, version, lease, expires, data)
-        SELECT w.namespace, w.key, w.version, nullif(w.lease, ''), {NOW} + w.keep, w.data
-        FROM w LEFT JOIN fence_records r ON r.namespace = w.namespace AND r.key = w.key AND {LIVE}
-        WHERE w.expected IN (coalesce(r.version, ''), '*')
+        SELECT namespace, key, version, nullif(lease, ''), {NOW} + keep, data FROM w
+        WHERE NOT EXISTS (
+            SELECT 1
+            FROM w LEFT JOIN fence_records r ON r.namespace = w.namespace AND r.key = w.key AND {LIVE}
+            WHERE w.expected NOT IN (coalesce(r.version, ''), '*')
+        )
         ON CONFLICT (namespace, key) DO UPDATE SET
             version = excluded.version, lease = excluded.lease,
             expires = excluded.expires, data = excluded.data
@@ -164,15 +171,18 @@ class _SQLiteSession(Session):
         results: list[Swapped] = []
         for start in range(0, len(writes), WRITES_PER_STATEMENT):
             part = writes[start : start + WRITES_PER_STATEMENT]
-            values = [value for write in part for value in (self._namespace, *write[:6])]
-            if self._run(_swap_statement(len(part)), *values)[1] == len(part):
+            if self._apply(*part):
                 results += [True] * len(part)
             else:
-                results += map(self._what_became_of, part)
+                results += [(len(part) > 1 and self._apply(write)) or self._obstacle(write) for write in part]
         return results
 
-    def _what_became_of(self, write: Write) -> Swapped:
-        # Expired rows count here: a write with keep=0 leaves one.
+    def _apply(self, *writes: Write) -> bool:
+        values = [value for write in writes for value in (self._namespace, *write[:6])]
+        return self._run(_swap_statement(len(writes)), *values)[1] > 0
+
+    def _obstacle(self, write: Write) -> Swapped:
+        # The write itself, if it is a repeat. Expired rows count for that: a write with keep=0 leaves one.
         sql = f"SELECT {ROW}, {LIVE} FROM fence_records r WHERE namespace = ? AND key = ?"
         for version, data, lease, live in self._rows(sql, write.key):
             if version == write.version:

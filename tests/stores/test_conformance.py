@@ -457,6 +457,20 @@ class TestSQLite(StoreContract):
     def store(self, tmp_path):
         return SQLiteStore(tmp_path / "fence.db")
 
+    def test_a_write_that_is_overwritten_before_its_batch_ends_counts_as_applied(self, session, connect):
+        rival, run = connect(), session._run
+        taken = put(rival, "taken")
+
+        def run_then_overwrite(*statement):
+            reply = run(*statement)
+            if row := rival.get("job"):
+                put(rival, expected=row.version, data=b"rival")
+            return reply
+
+        session._run = run_then_overwrite
+        assert session.swap([write(), write("taken")]) == [True, row_of(taken)]
+        assert rival.get("job").data == b"rival"
+
 
 class TestRedis(StoreContract):
     @pytest.fixture
