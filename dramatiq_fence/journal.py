@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import threading
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Any
 from zlib import crc32
 
 from . import record, rules
-from .batcher import Patience
+from .batcher import TICK, GaveUp, Patience
 from .events import Events, logger
 from .identity import fingerprint
 from .ledger import Ledger, Seen
@@ -38,6 +39,15 @@ def unwritable(folder: Path) -> str:
     return "" if os.access(folder, os.W_OK | os.X_OK) else "Permission denied"
 
 
+def _sync(path: Path, flags: int) -> None:
+    with suppress(OSError):  # The file may be sent and gone, and not every system can sync a folder.
+        descriptor = os.open(path, flags)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
 class Journal:
     def __init__(self, folder: Path | None, namespace: str, ledger: Ledger, events: Events) -> None:
         self._folder = folder
@@ -46,6 +56,7 @@ class Journal:
         self._events = events
         #: What was left for sending on and has no file, by key and run.
         self._unfiled: dict[tuple[str, str], Entry] = {}
+        self._sending = threading.Lock()
         self._reported: set[str] = set()
         self._warned = False
         if folder and (problem := unwritable(folder)):
@@ -74,18 +85,14 @@ class Journal:
             unwritable(self._folder)
             with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
                 file.write(b"%b\n%d %d\n%b" % (HEADER, crc32(data), entry.keep, data))
-                file.flush()
-                os.fsync(file.fileno())
             os.replace(partial, path)
         except OSError as error:
             self._warn(error.strerror or type(error).__name__)
             return False
-        with suppress(OSError):  # Not every system can sync a folder.
-            folder = os.open(self._folder, os.O_RDONLY)
-            try:
-                os.fsync(folder)
-            finally:
-                os.close(folder)
+        # Named before it is synced, so that a slow disk loses no race with a kill. The checksum tells what
+        # a power cut has torn.
+        _sync(path, os.O_WRONLY)
+        _sync(self._folder, os.O_RDONLY)
         return True
 
     def leave(self, key: str, run: str, entry: Entry) -> None:
@@ -94,59 +101,72 @@ class Journal:
             self._unfiled[key, run] = entry
 
     def discard(self, key: str, run: str) -> None:
-        self._remove(self._name(key, run))
-
-    def _remove(self, name: str) -> None:
         if self._folder:
             with suppress(OSError):
-                (self._folder / name).unlink()
+                (self._folder / self._name(key, run)).unlink()
 
     def send_on(self, patience: Patience, only: str = "") -> None:
         """Offer the store every outcome here, or those of one key."""
+        # One thread at a time: after an outage all of them come at once, and each would send every file.
+        waited = 0.0
+        while not self._sending.acquire(blocking=False):
+            time.sleep(TICK / 10)
+            waited += TICK / 10
+            if waited > TICK and not patience(waited):
+                raise GaveUp("the journal is being sent")
+        spent: dict[Path, os.stat_result] = {}
+        try:
+            self._send_all(patience, only, spent)
+        finally:
+            # Only now: a busy disk is slow to delete, and the rescuers do not wait.
+            for path, read in spent.items():
+                # While this waited for the store, the run may have gone on without it and left a new entry.
+                with suppress(OSError):
+                    if os.path.samestat(read, path.stat()):
+                        path.unlink()
+            self._sending.release()
+
+    def _send_all(self, patience: Patience, only: str, spent: dict[Path, os.stat_result]) -> None:
         for (key, run), entry in list(self._unfiled.items()):
             if only in ("", key) and self._offer(key, run, entry, patience, expired=False):
                 self._unfiled.pop((key, run), None)
         try:
-            names = os.listdir(self._folder) if self._folder else []
+            paths = list(self._folder.iterdir()) if self._folder else []
         except OSError:
-            names = []
-        for name in names:
-            match = NAME.fullmatch(name)
+            paths = []
+        for path in paths:
+            match = NAME.fullmatch(path.name)
             if not match:
-                self._unreadable(name)
-            elif match[1] == self._mark and only in ("", match[2]):
-                self._send_file(name, match[2], match[3], patience)
+                self._unreadable(path.name)
+                continue
+            mark, key, run, _ = match.groups()
+            wanted = mark == self._mark and only in ("", key)
+            if wanted and (read := self._send_file(path, key, run, patience)):
+                spent[path] = read
 
-    def _send_file(self, name: str, key: str, run: str, patience: Patience) -> None:
-        assert self._folder
+    def _send_file(self, path: Path, key: str, run: str, patience: Patience) -> os.stat_result | None:
+        """Which file was read, if that is of no more use."""
         try:
-            read = (self._folder / name).stat()
+            read = path.stat()
             age = time.time() - read.st_mtime
-            if name.endswith(".partial") and age < PARTIAL_LIFE:
-                return
-            content = (self._folder / name).read_bytes()
+            if path.suffix == ".partial" and age < PARTIAL_LIFE:
+                return None
+            content = path.read_bytes()
         except FileNotFoundError:
-            return
+            return None
         except OSError:
-            self._unreadable(name)
-            return
+            self._unreadable(path.name)
+            return None
         match = re.match(re.escape(HEADER) + rb"\n(\d{1,10}) (\d{1,15})\n", content)
         data = content[match.end() :] if match else b""
         entry = record.decode(data) if match and int(match[1]) == crc32(data) else None
         if not (match and isinstance(entry, Entry)):
-            self._unreadable(name)
+            self._unreadable(path.name)
             # A later release's file is left for that release.
-            if not re.match(rb"dramatiq-fence journal (?!1\n)\d+\n", content):
-                self._remove(name)
-            return
+            return None if re.match(rb"dramatiq-fence journal (?!1\n)\d+\n", content) else read
         keep = int(match[2])
-        if self._offer(
-            key, run, entry._replace(keep=keep), patience, expired=age * 1000 > max(keep, 3_600_000)
-        ):
-            # While this waited for the store, the run may have gone on without it and left a settled entry.
-            with suppress(OSError):
-                if os.path.samestat(read, (self._folder / name).stat()):
-                    self._remove(name)
+        expired = age * 1000 > max(keep, 3_600_000)
+        return read if self._offer(key, run, entry._replace(keep=keep), patience, expired) else None
 
     def _unreadable(self, name: str) -> None:
         if name not in self._reported:

@@ -42,3 +42,13 @@ def app():
 def harness(app):
     with Harness(app.broker) as harness:
         yield harness
+
+
+@pytest.fixture
+def runs():
+    return []
+
+
+@pytest.fixture
+def job(app, runs):
+    return app.actor(lambda *args: runs.append(args) or "result", actor_name="job")

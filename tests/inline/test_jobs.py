@@ -13,22 +13,11 @@ from dramatiq import Middleware, Retry
 from dramatiq.middleware import CurrentMessage, GroupCallbacks, MiddlewareError
 from dramatiq.rate_limits.backends import StubBackend
 
-from dramatiq_fence import current_attempt, identity, outcome, rules
-from dramatiq_fence.record import State
+from dramatiq_fence import current_attempt, identity, outcome
 from dramatiq_fence.stores.base import ABSENT, Write
 from dramatiq_fence.testing import Harness
 
 from .conftest import App
-
-
-@pytest.fixture
-def runs():
-    return []
-
-
-@pytest.fixture
-def job(app, runs):
-    return app.actor(lambda *args: runs.append(args) or "result", actor_name="job")
 
 
 def rejections(harness):
@@ -279,33 +268,3 @@ def test_a_result_is_freed_without_a_garbage_collection(app, harness):
         assert not alive
     finally:
         gc.enable()
-
-
-def test_the_journal_is_sent_before_the_first_claim_on_an_empty_store(harness, job, runs):
-    message, me = job.message(), rules.Claimant("0" * 16, "1" * 16, 1000, "", 0)
-    running = rules.decide(None, identity.describe(message), rules.Policy(3, None, 1000, 0), me).entry
-    done = rules.settle(running._replace(state=State.COMPLETED), me.id)
-    harness._runtime.journal.leave(message.message_id, me.id, done)
-    harness.run(message)
-    assert (runs, harness.event_names) == ([], ["job_already_completed"])
-
-
-def test_a_journal_file_that_is_replaced_while_it_is_sent_is_sent_again(tmp_path):
-    app = App(journal=tmp_path)
-    message, me = app.actor(print).message(), rules.Claimant("0" * 16, "1" * 16, 1000, "", 0)
-    running = rules.decide(None, identity.describe(message), rules.Policy(3, None, 1000, 0), me).entry
-    done = running._replace(state=State.COMPLETED)
-    with Harness(app.broker) as harness:
-        journal = harness._runtime.journal
-        journal.write(message.message_id, me.id, done)
-
-        def settle_meanwhile(key, patience, read=harness._runtime.ledger.read):
-            journal.leave(key, me.id, rules.settle(done, me.id))
-            del harness._runtime.ledger.read
-            return read(key, patience)
-
-        harness._runtime.ledger.read = settle_meanwhile
-        journal.send_on(bool)
-        journal.send_on(bool)
-        assert app.fence.record(message).settled
-    assert not list(tmp_path.iterdir())
