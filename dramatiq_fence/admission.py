@@ -34,7 +34,7 @@ class Admission:
         delivery, runtime, key = self._delivery, self._runtime, self._delivery.job.key
         try:
             runtime.send_journal(self._live_term())
-            applied, seen = runtime.ledger.update(key, NOTHING, self._decide, runtime.by_policy)
+            applied, seen = runtime.ledger.update(key, NOTHING, self._decide, runtime.by_policy, lead=True)
         except GaveUp:
             if not runtime.runs_without_store:
                 runtime.left_behind = True

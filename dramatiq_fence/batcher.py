@@ -1,7 +1,8 @@
-"""The one thread through which a worker's threads reach the store's records.
+"""The one connection through which a worker's threads reach the store's records.
 
-It sends whatever is waiting in one round trip, and never waits for more. Callers only wait on a lock, so
-they can give up on a call that hangs, and no interrupt can land inside the store's client.
+Whatever is waiting goes in one round trip, and nothing waits for more. A thread of its own makes the calls,
+so callers can give up on one that hangs, and no interrupt can land inside the store's client. Only a claim,
+which has neither worry, may make a call itself.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from queue import Empty, SimpleQueue
+from queue import SimpleQueue
 from typing import Any, TypeVar, cast
 
 from .errors import StoreError
@@ -29,7 +30,9 @@ class GaveUp(StoreError):
     """The caller's patience ran out. Its write may still have been applied."""
 
 
-class _Ticket:
+class Ticket:
+    """One call. `done` is locked until it has its `reply`."""
+
     __slots__ = ("cancelled", "done", "reply", "work")
 
     def __init__(self, work: Write | Callable[[Session], Any]) -> None:
@@ -47,29 +50,44 @@ class Batcher:
         self._session = session
         self._outage = outage
         self._max_pause = max_pause
-        self._inbox: SimpleQueue[_Ticket | None] = SimpleQueue()
+        self._waiting: deque[Ticket] = deque()
+        #: Held by whoever takes from `_waiting` and uses the session.
+        self._turn = threading.Lock()
+        self._bell: SimpleQueue[None] = SimpleQueue()
+        self._faults = 0
         self._closed = threading.Event()
         threading.Thread(target=self._serve, name="fence-store", daemon=True).start()
 
-    def swap(self, write: Write, patience: Patience) -> Swapped:
-        reply: Swapped = self._wait(_Ticket(write), patience)
+    def swap(self, write: Write, patience: Patience, *, lead: bool = False) -> Swapped:
+        """`lead`: the caller expects no interrupt, and can sit out one timeout of the session."""
+        reply: Swapped = self._wait(Ticket(write), patience, lead)
         return reply
 
     def call(self, operation: Callable[[Session], T], patience: Patience) -> T:
-        return cast(T, self._wait(_Ticket(operation), patience))
+        return cast(T, self._wait(Ticket(operation), patience))
 
-    def post(self, write: Write) -> None:
-        """Send a write that nobody waits for."""
-        self._inbox.put(_Ticket(write))
+    def post(self, write: Write) -> Ticket:
+        """Send a write without waiting for it."""
+        self._waiting.append(ticket := Ticket(write))
+        self._ring()
+        return ticket
 
     def close(self) -> None:
         self._closed.set()
-        self._inbox.put(None)
+        self._ring()
 
-    def _wait(self, ticket: _Ticket, patience: Patience) -> Any:
-        self._inbox.put(ticket)
+    def _ring(self) -> None:
+        if self._bell.empty():
+            self._bell.put(None)
+
+    def _wait(self, ticket: Ticket, patience: Patience, lead: bool = False) -> Any:
+        self._waiting.append(ticket)
         started = time.monotonic()
         try:
+            if lead and not (self._faults or self._closed.is_set()):
+                self._lead()
+            else:
+                self._ring()
             while not ticket.done.acquire(timeout=TICK):
                 if self._closed.is_set() or not patience(time.monotonic() - started):
                     raise GaveUp("the store did not answer")
@@ -77,42 +95,59 @@ class Batcher:
             ticket.cancelled = True
         return ticket.reply
 
-    def _serve(self) -> None:
-        waiting: deque[_Ticket] = deque()
-        faults = 0
-        while self._collect(waiting):
-            # After a fault each goes alone, in turn, so that one that can never succeed holds up no other.
-            batch = self._take(waiting, alone=faults > 1)
-            if not batch:
-                continue
-            activity = "write" if isinstance(batch[0].work, Write) else "read"
-            try:
-                replies = self._send(batch)
-            except Exception as error:
-                waiting.extend(batch)
-                faults += 1
-                # A first fault is often just a connection that went stale while idle.
-                if faults > 1:
-                    self._outage.failed(activity, error)
-                    self._closed.wait(min(0.005 * 2 ** min(faults, 10), self._max_pause))
-                continue
-            faults = 0
-            self._outage.worked(activity)
-            for ticket, reply in zip(batch, replies, strict=True):
-                ticket.reply = reply
-                ticket.done.release()
-        self._session.close()
-
-    def _collect(self, waiting: deque[_Ticket]) -> bool:
+    def _lead(self) -> None:
+        """On a free connection, save the two thread switches, which can take longer than the store does."""
         try:
-            while ticket := self._inbox.get(block=not waiting):
-                waiting.append(ticket)
-        except Empty:
-            return True
-        return False
+            if self._turn.acquire(blocking=False):
+                try:
+                    self._round_trip()
+                finally:
+                    self._turn.release()
+        finally:
+            if self._waiting:
+                self._ring()
 
-    def _take(self, waiting: deque[_Ticket], alone: bool) -> list[_Ticket]:
-        batch: dict[str, _Ticket] = {}
+    def _serve(self) -> None:
+        while not self._closed.is_set():
+            if not self._waiting:
+                self._bell.get()
+                continue
+            with self._turn:
+                self._round_trip()
+            if self._faults > 1:
+                self._closed.wait(min(0.005 * 2 ** min(self._faults, 10), self._max_pause))
+        with self._turn:
+            self._session.close()
+
+    def _round_trip(self) -> None:
+        # After a fault each goes alone, in turn, so that one that can never succeed holds up no other.
+        batch = self._take(alone=self._faults > 1)
+        if not batch:
+            return
+        activity = "write" if isinstance(batch[0].work, Write) else "read"
+        try:
+            replies = self._send(batch)
+        except Exception as error:
+            self._waiting.extend(batch)
+            self._faults += 1
+            # A first fault is often just a connection that went stale while idle.
+            if self._faults > 1:
+                self._outage.failed(activity, error)
+            return
+        except BaseException:
+            # A stray interrupt in a leader. A reply may be left on the connection, for the next call to read.
+            self._session.close()
+            self._waiting.extend(batch)
+            raise
+        self._faults = 0
+        self._outage.worked(activity)
+        for ticket, reply in zip(batch, replies, strict=True):
+            ticket.reply = reply
+            ticket.done.release()
+
+    def _take(self, alone: bool) -> list[Ticket]:
+        waiting = self._waiting
+        batch: dict[str, Ticket] = {}
         size = 0
         while waiting and size < MAX_BATCH_BYTES and not (alone and batch):
             ticket = waiting[0]
@@ -128,6 +163,6 @@ class Batcher:
                 size += len(work.data) + 256
         return list(batch.values())
 
-    def _send(self, batch: list[_Ticket]) -> list[Any]:
+    def _send(self, batch: list[Ticket]) -> list[Any]:
         works: list[Any] = [ticket.work for ticket in batch]
         return self._session.swap(works) if isinstance(works[0], Write) else [works[0](self._session)]

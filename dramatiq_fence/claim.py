@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 
 from . import rules
-from .batcher import Patience
+from .batcher import Patience, Ticket
 from .guard import Guard
 from .identity import random_hex
 from .lease import Lease, Term
@@ -94,6 +94,12 @@ class Claim:
         applied, seen = self._ledger.update(self.key, before, apply, patience)
         self.note(seen, term if applied else None, unless_since=before if aside else None)
         return applied
+
+    def post(self, rule: Rule) -> Ticket | None:
+        """Send what `update` would try first, and do not wait for it."""
+        seen = self.seen
+        entry = self.next_entry(rule, seen, self._lease.term)
+        return entry and self._ledger.post(self.key, seen, entry)
 
     def refresh(self, patience: Patience) -> None:
         before = self.seen

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from dramatiq import Actor, Message, MessageProxy
 
 from . import identity, options, rules
-from .batcher import TICK, GaveUp, Patience
+from .batcher import TICK, GaveUp, Patience, Ticket
 from .claim import Claim, Rule
 from .compat import brokers
 from .errors import SettingError
@@ -33,6 +33,8 @@ class Phase(IntEnum):
     RECEIVED = auto()
     #: Claimed: the middleware's before-hooks and the actor run.
     RUNNING = auto()
+    #: Its completion is on the way to the store, and its thread moves on. Unconfirmed, it is RUNNING again.
+    POSTED = auto()
     #: The record has an outcome, and the follow-ups are this delivery's to do.
     RECORDED = auto()
     #: The same, where the outcome is JobStalled.
@@ -47,7 +49,8 @@ class Phase(IntEnum):
 
 NEXT = {
     Phase.RECEIVED: {Phase.RUNNING, Phase.RECORDED, Phase.CONDEMNED, Phase.STALE, Phase.DONE},
-    Phase.RUNNING: {Phase.RECORDED, Phase.INTERRUPTED, Phase.STALE},
+    Phase.RUNNING: {Phase.POSTED, Phase.RECORDED, Phase.INTERRUPTED, Phase.STALE},
+    Phase.POSTED: {Phase.DONE, Phase.RUNNING},
     Phase.RECORDED: {Phase.DONE, Phase.STALE},
     Phase.CONDEMNED: {Phase.DONE, Phase.STALE},
     Phase.INTERRUPTED: {Phase.DONE},
@@ -64,6 +67,8 @@ class Delivery:
     claim: Claim | None = None
     #: How the run ended, once that is known.
     ending: Ending | None = None
+    #: The write of its completion, if its thread did not wait for that.
+    posted: Ticket | None = None
     #: Whether the broker is to dead-letter this copy.
     dead = False
     #: An error that fails the job without running it.
@@ -102,7 +107,7 @@ class Delivery:
         settings = runtime.settings
         self.policy = rules.Policy(
             chosen.get("max_stalls", settings.max_stalls),
-            self.hooks.max_retries(actor, message),
+            self.hooks.max_retries(actor, plain),
             chosen.get("record_ttl", settings.record_ttl),
             settings.clock_tolerance,
             "k." + identity.fingerprint(actor.actor_name, self.idempotency_key)

@@ -50,7 +50,7 @@ class Job(NamedTuple):
 
 
 def random_hex(length: int) -> str:
-    return f"{_random.getrandbits(4 * length):0{length}x}"
+    return _random.randbytes(length // 2).hex()
 
 
 def fingerprint(*parts: object) -> str:

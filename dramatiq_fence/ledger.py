@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from . import record
-from .batcher import TICK, Batcher, GaveUp, Patience
+from .batcher import TICK, Batcher, GaveUp, Patience, Ticket
 from .identity import Job, alias_key, id_key, random_hex
 from .record import Entry, Pointer
 from .stores.base import ABSENT, ANY, VERSION_LENGTH, Row, Session, Write
@@ -65,13 +65,19 @@ class Ledger:
         return Seen.of(self.call(lambda session: session.get(key), patience))
 
     def update(
-        self, key: str, seen: Seen, rule: Callable[[Seen], Entry | None], patience: Patience
+        self,
+        key: str,
+        seen: Seen,
+        rule: Callable[[Seen], Entry | None],
+        patience: Patience,
+        *,
+        lead: bool = False,
     ) -> tuple[bool, Seen]:
         """Apply `rule` to what is believed to be there, and again to what is, until it holds or declines."""
         locked_for = 0.0
         while (entry := rule(seen)) is not None:
             write = entry_write(key, seen.version, entry)
-            reply = self._batcher.swap(write, patience)
+            reply = self._batcher.swap(write, patience, lead=lead)
             if reply is True:
                 return True, Seen(write.version, entry, None, entry.lease)
             if (reply.version if reply else ABSENT) == seen.version:
@@ -83,6 +89,9 @@ class Ledger:
                     raise GaveUp("the record is locked")
             seen = Seen.of(reply)
         return False, seen
+
+    def post(self, key: str, seen: Seen, entry: Entry) -> Ticket:
+        return self._batcher.post(entry_write(key, seen.version, entry))
 
     def point(self, key: str, seen: Seen, pointer: Pointer, keep: int | None, patience: Patience) -> bool:
         return self._batcher.swap(pointer_write(key, seen.version, pointer, keep), patience) is True

@@ -274,10 +274,8 @@ def settle(
         return None
     keep_result = entry.shared or len(entry.result) <= MAX_SETTLED_RESULT
     lasting: Any = entry[:_LASTING]
-    settled = Entry(*lasting)._replace(
-        keep=entry.keep + outlive,
-        result=entry.result if keep_result else NOT_KEPT,
-    )
+    result = entry.result if keep_result else NOT_KEPT
+    settled = Entry(*lasting, keep=entry.keep + outlive, result=result)  # type: ignore[misc]
     if entry.state is State.COMPLETED and buried is None:
         return settled
     # A stalled job keeps its run, for a late success, and its body, for an operator's retry.
@@ -292,6 +290,11 @@ def settle(
         retrying=retrying,
         buried=() if buried is None else (buried,),
     )
+
+
+def finish_and_settle(entry: Entry, done: Entry) -> Entry | None:
+    finished = finish(entry, done)
+    return finished and settle(finished, done.holder)
 
 
 class Sharing(Enum):

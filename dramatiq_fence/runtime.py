@@ -19,6 +19,7 @@ from .compat import brokers
 from .compat.hooks import Hooks
 from .errors import SettingError
 from .events import Events, Outage, logger
+from .finisher import Finisher
 from .lease import Lease, Term, call_timeout, retry_pause, steady_clock
 from .ledger import Ledger
 from .options import Settings
@@ -105,6 +106,7 @@ class Runtime:
         self.lease = Lease(lease_session, ttl, self.outage, self._announce, clock)
         self.lease.on_attempt = self._after_renewal
         self.watchdog = Watchdog(self.lease, self._announce, spawn)
+        self.finisher = Finisher(spawn)
         self.journal = journal.Journal(site.journal_folder, site.namespace, self.ledger, self.events)
         self.courier = Courier(site.broker, enqueue, retry_pause(ttl))
         self.absences = Absences(self.lease)
@@ -144,6 +146,7 @@ class Runtime:
         self._keeper = self._thread("lease", self.lease.keep)
         self._thread("events", self._tell_news)
         self._thread("watchdog", self.watchdog.keep)
+        self._thread("finisher", self.finisher.keep)
         self._thread("rescue", self.rescuer.keep)
         self._thread("upkeep", self._keep_up)
         self.lease.tried.wait(BOOT_PATIENCE)
@@ -207,6 +210,7 @@ class Runtime:
         self._closed.set()
         self.rescuer.close()
         self.watchdog.close()
+        self.finisher.close()
         self.lease.close(release=not self.left_behind)
         if self._keeper:
             self._keeper.join(SHUTDOWN_PATIENCE)

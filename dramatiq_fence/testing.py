@@ -58,7 +58,7 @@ class _InlineBatcher:
             raise GaveUp("the worker has crashed")
         return operation(self._session)
 
-    def swap(self, write: Write, patience: Patience | None = None) -> Swapped:
+    def swap(self, write: Write, patience: Patience | None = None, *, lead: bool = False) -> Swapped:
         return self.call(lambda session: session.swap([write])[0])
 
     post = swap

@@ -27,7 +27,7 @@ class _Watch:
 
 
 def in_thread(work: Callable[[], None]) -> None:
-    threading.Thread(target=work, name="fence-adopt", daemon=True).start()
+    threading.Thread(target=work, name="fence-errand", daemon=True).start()
 
 
 class Watchdog:

@@ -17,6 +17,8 @@ from dramatiq import Message, MessageProxy
 #: Seconds since the last message within which a consumer counts as busy. It backs off from about 5 ms, so it
 #: is back for more within about as long again.
 BUSY = 0.2
+#: The fewest seconds between two calls.
+GATHER = 0.025
 PER_CALL = 1000
 ACK = """
 for _, id in ipairs(ARGV) do
@@ -36,7 +38,7 @@ class Acks:
     def __init__(self, consumer: Any, waiting: deque[str]) -> None:
         self._consumer = consumer
         self._waiting = waiting
-        self._last_message = -math.inf
+        self._last_message = self._flushed = -math.inf
 
     @staticmethod
     def suit(consumer: object) -> bool:
@@ -45,18 +47,28 @@ class Acks:
             "_RedisConsumer",
         )
 
-    def ack(self, message: MessageProxy) -> None:
-        if time.monotonic() - self._last_message > BUSY:
-            self._consumer.ack(message)
-        else:
-            self._waiting.append(message.options["redis_message_id"])
-            self._consumer.queued_message_ids.discard(message.message_id)
+    @property
+    def busy(self) -> bool:
+        return time.monotonic() - self._last_message <= BUSY
+
+    def add(self, message: MessageProxy) -> None:
+        self._waiting.append(message._message.options["redis_message_id"])
+        self.make_room(message)
+
+    def make_room(self, message: MessageProxy) -> None:
+        """Stop counting the message against the prefetch."""
+        self._consumer.queued_message_ids.discard(message._message.message_id)
 
     def before_next(self) -> None:
-        if self._consumer.message_cache:
+        consumer = self._consumer
+        if consumer.message_cache:
             self._last_message = time.monotonic()
-        else:
+            return
+        if time.monotonic() - self._flushed > GATHER:
             self.flush()
+        # Threads that share round trips end their jobs together, and would all wait out a long backoff.
+        if consumer.misses > 1 and self.busy and len(consumer.queued_message_ids) >= consumer.prefetch:
+            consumer.misses = 1
 
     def put_back_unread(self) -> None:
         """What was fetched and not yet handed over. Dramatiq leaves it until the broker takes us for dead."""
@@ -71,6 +83,7 @@ class Acks:
                 ids.append(self._waiting.popleft())
         if not ids:
             return
+        self._flushed = time.monotonic()
         try:
             broker.client.eval(
                 ACK, 2, fetched_key(broker, queue_name), f"{broker.namespace}:{queue_name}.msgs", *ids

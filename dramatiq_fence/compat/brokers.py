@@ -80,7 +80,7 @@ def check(broker: Broker) -> None:
 def copy_id(message: MessageProxy) -> str:
     """The broker's id for the stored copy: the same on a redelivery, new on each enqueue."""
     sqs = vars(message).get("_sqs_message")
-    return str(sqs.message_id if sqs else message.options.get("redis_message_id", ""))
+    return str(sqs.message_id if sqs else message._message.options.get("redis_message_id", ""))
 
 
 def default_store(broker: Any) -> Store:

@@ -75,6 +75,24 @@ def is_orphaned(message: MessageProxy) -> bool:
     return bool(consumer and consumer._tags_restart and consumer.closed)
 
 
+def can_ack_later(message: MessageProxy) -> bool:
+    """Whether its queue is busy, so that its ack would wait for the next fetch in any case."""
+    consumer = vars(message).get("fence_consumer")
+    return bool(consumer and consumer._acks and consumer._acks.busy and not consumer.closed)
+
+
+def hold_ack(message: MessageProxy) -> None:
+    """Make nothing of the worker's ack, until `ack_later`."""
+    vars(message)["fence_held"] = True
+    vars(message)["fence_consumer"]._acks.make_room(message)
+
+
+def ack_later(message: MessageProxy) -> None:
+    """It does not block, if the message may be acked."""
+    consumer = vars(message)["fence_consumer"]
+    consumer._finish(consumer._acks.add, message)
+
+
 class _Consumer(Consumer):
     closed = False
 
@@ -97,7 +115,7 @@ class _Consumer(Consumer):
         if message is None:
             return None
         vars(message)["fence_consumer"] = self
-        options = message.options
+        options = message._message.options
         if options.get("eta") is None:
             if self._consumers.gate.passes_on(message):
                 self.ack(message)
@@ -107,9 +125,10 @@ class _Consumer(Consumer):
         return message
 
     def ack(self, message: MessageProxy) -> None:
-        self._finish(
-            (self._acks if self._acks and "fence_done" in vars(message) else self._inner).ack, message
-        )
+        marks = vars(message)
+        if "fence_held" not in marks:
+            batched = self._acks and self._acks.busy and "fence_done" in marks
+            self._finish(self._acks.add if self._acks and batched else self._inner.ack, message)
 
     def nack(self, message: MessageProxy) -> None:
         self._finish(self._inner.nack, message)
@@ -129,7 +148,7 @@ class _Consumer(Consumer):
         elif stopping():
             with suppress(Exception):
                 self._inner.requeue([message])
-        self._in_hand.discard(message.options.get("redis_message_id", ""))
+        self._in_hand.discard(message._message.options.get("redis_message_id", ""))
 
     def requeue(self, messages: Iterable[MessageProxy]) -> None:
         self._reach(self._inner.requeue, list(messages))

@@ -11,7 +11,7 @@ from contextlib import suppress
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
-from dramatiq import Actor, Broker, MessageProxy, Middleware
+from dramatiq import Actor, Broker, Message, MessageProxy, Middleware
 from dramatiq.middleware import (
     Callbacks,
     GroupCallbacks,
@@ -128,7 +128,7 @@ class Hooks:
             if hook.role not in (Role.RESULTS, Role.STATUS):
                 self.call(hook, message)
 
-    def max_retries(self, actor: Actor[Any, Any], message: MessageProxy) -> int | None:
+    def max_retries(self, actor: Actor[Any, Any], message: Message[Any]) -> int | None:
         """None where Retries does not go by that number."""
         retries = self._retries
         if retries is None or actor.options.get("retry_when", retries.retry_when) is not None:
@@ -139,7 +139,7 @@ class Hooks:
     def success_has_follow_ups(self, actor: Actor[Any, Any], message: MessageProxy) -> bool:
         """False only if it is certain that there are none."""
         unused = FOLLOW_UP_OPTIONS.isdisjoint
-        return not (self._predictable and unused(message.options) and unused(actor.options))
+        return not (self._predictable and unused(message._message.options) and unused(actor.options))
 
 
 def _hooks(middleware: list[Middleware], name: str) -> list[Hook]:

@@ -6,13 +6,14 @@ chain takes the place of four of the broker's methods: emit_before, emit_after, 
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 from dramatiq import Message, MessageProxy
 
 from .. import identity, options
 from ..batcher import GaveUp
-from ..compat.consumers import Consumers
+from ..compat.consumers import Consumers, ack_later, hold_ack
 from ..compat.hooks import Hooks, Role
 from ..delivery import CURRENT, Delivery, Phase
 from ..errors import SettingError
@@ -51,7 +52,11 @@ class Chain:
     def passes_on(self, message: MessageProxy) -> bool:
         """A worker that only the store is lost to would sit on a rescued job, which others could run."""
         runtime = self.lease_renewal.runtime
-        if identity.DEFERRALS not in message.options or runtime is None or runtime.runs_without_store:
+        if (
+            identity.DEFERRALS not in message._message.options
+            or runtime is None
+            or runtime.runs_without_store
+        ):
             return False
         if runtime.lease.live_term() and "lease" not in runtime.outage.failing:
             return False
@@ -68,19 +73,26 @@ class Chain:
     def emit_before(self, signal: str, *args: Any, **kwargs: Any) -> None:
         if signal == "process_message" and (delivery := self._receive(args[0])):
             self._begin(delivery)
-        elif not _is_hidden(signal, args):
+            return
+        if runtime := self.lease_renewal.runtime:
+            if signal == "process_message":
+                # An unfenced job has no claim to wait for, and may end the process or hold the GIL.
+                runtime.finisher.await_replies()
+            elif signal == "worker_thread_shutdown":
+                runtime.finisher.await_ends()
+        if not _is_hidden(signal, args):
             self._emit_before(signal, *args, **kwargs)
 
     def emit_after(self, signal: str, *args: Any, **kwargs: Any) -> None:
         if signal in ("process_message", "skip_message", "nack") and "fence_done" in vars(args[0]):
             if signal == "nack":
                 self._after_nack(args[0])
-            elif "fence_delivery" in vars(args[0]):
+            elif "fence_delivery" in vars(args[0]) and "fence_held" not in vars(args[0]):
                 self._end(Delivery.of(args[0]), f"after_{signal}", kwargs)
         elif not _is_hidden(signal, args):
             self._emit_after(signal, *args, **kwargs)
 
-    def _options(self, message: Message[Any] | MessageProxy) -> dict[str, Any] | None:
+    def _options(self, message: Message[Any]) -> dict[str, Any] | None:
         """Our options for a message, or None if it is not fenced here."""
         actor = self._broker.actors.get(message.actor_name)
         if actor is None:
@@ -96,9 +108,9 @@ class Chain:
 
     def _receive(self, message: MessageProxy) -> Delivery | None:
         runtime = self.lease_renewal.runtime
-        if runtime is None or (chosen := self._options(message)) is None:
+        if runtime is None or (chosen := self._options(message._message)) is None:
             return None
-        delivery = Delivery(runtime, message, self._broker.actors[message.actor_name], chosen)
+        delivery = Delivery(runtime, message, self._broker.actors[message._message.actor_name], chosen)
         vars(message).update(fence_delivery=delivery, fence_done=False)
         return delivery
 
@@ -126,6 +138,23 @@ class Chain:
             delivery.hooks.close_silently(delivery.message)
         delivery.message.failed = delivery.dead
         CURRENT.set(None)
+        if delivery.phase is Phase.POSTED and delivery.posted:
+            hold_ack(delivery.message)
+            delivery.runtime.finisher.follow(delivery.posted, partial(self._end_posted, delivery))
+        else:
+            self._release(delivery)
+
+    def _end_posted(self, delivery: Delivery, confirmed: bool) -> None:
+        if confirmed:
+            delivery.enter(Phase.DONE)
+            self._release(delivery)
+        else:
+            # The ordinary way, on which a first write that was applied is one whose reply was lost.
+            delivery.enter(Phase.RUNNING)
+            self._end(delivery, "after_process_message", {})
+        ack_later(delivery.message)
+
+    def _release(self, delivery: Delivery) -> None:
         self.lease_renewal.release(delivery)
         # No reference cycle is left to keep a result or a traceback until the next collection.
         marks = vars(delivery.message)
@@ -134,7 +163,8 @@ class Chain:
         vars(delivery).pop("attempt", None)
 
     def _after_nack(self, message: MessageProxy) -> None:
-        hooks = Hooks(self._broker, self._site.fence)
+        runtime = self.lease_renewal.runtime
+        hooks = runtime.hooks if runtime else Hooks(self._broker, self._site.fence)
         for hook in hooks.after_nack:
             if hook.role is not Role.RESULTS:
                 hooks.call(hook, message)

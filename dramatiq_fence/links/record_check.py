@@ -12,6 +12,7 @@ from dramatiq import Broker, MessageProxy, Middleware
 from .. import rules
 from ..admission import Admission
 from ..batcher import TICK, GaveUp
+from ..compat.consumers import can_ack_later
 from ..compat.hooks import is_expected
 from ..delivery import Delivery, Phase
 from ..errors import IdempotencyConflict
@@ -109,6 +110,8 @@ class RecordCheck(Middleware):
             # A stray interrupt that lands in here brings us back with an exception. The first ending stands.
             ending = delivery.ending = delivery.ending or ending
             done = _concluded(delivery, ending)
+            if self._post(delivery, done):
+                return
             recorded = self._record(delivery, done)
             entry = delivery.held.entry
             if recorded and (entry.state is not done.state or (entry.result and not done.result)):
@@ -118,29 +121,39 @@ class RecordCheck(Middleware):
             return
         if delivery.ending and not delivery.held.entry.lease:
             # Settled with its outcome, as it has no follow-up.
-            delivery.opened = False
-            delivery.hooks.close_plainly(delivery.message, delivery.ending.result)
+            _close_plainly(delivery, delivery.ending)
             delivery.enter(Phase.DONE)
         else:
             FollowUps(delivery).run()
+
+    def _post(self, delivery: Delivery, done: Entry) -> bool:
+        """Send the completion without waiting, if only the ack is left and nothing speaks of trouble."""
+        claim, runtime = delivery.held, delivery.runtime
+        if delivery.posted or not (can_ack_later(delivery.message) and _settles_at_once(delivery, done)):
+            return False
+        if runtime.stopping or runtime.runs_without_store or runtime.outage.failing:
+            return False
+        if not (claim.covered and claim.entry.state is State.RUNNING and delivery.ending):
+            return False
+        claim.closed = True
+        runtime.ledger.alias(delivery.job, done.keep)
+        delivery.posted = claim.post(partial(rules.finish_and_settle, done=done))
+        if delivery.posted:
+            delivery.enter(Phase.POSTED)
+            _close_plainly(delivery, delivery.ending)
+        return bool(delivery.posted)
 
     def _record(self, delivery: Delivery, done: Entry) -> bool:
         """False if the store refuses the outcome."""
         claim, runtime = delivery.held, delivery.runtime
         late = not (claim.covered or claim.offline)
         journaled = False
-        # With nothing to follow, one write finishes and settles.
-        at_once = done.state is State.COMPLETED and not (
-            done.doomed
-            or done.shared
-            or delivery.hooks.success_has_follow_ups(delivery.actor, delivery.message)
-        )
+        at_once = _settles_at_once(delivery, done)
 
         def rule(entry: Entry) -> Entry | None:
             nonlocal late
             late |= entry.state is State.STALLED
-            finished = rules.finish(entry, done)
-            return rules.settle(finished, delivery.id) if finished and at_once else finished
+            return (rules.finish_and_settle if at_once else rules.finish)(entry, done)
 
         def patience(waited: float) -> bool:
             nonlocal journaled
@@ -149,7 +162,9 @@ class RecordCheck(Middleware):
                 runtime.journal.write(claim.key, claim.id, done)
             return runtime.by_policy(waited)
 
-        if at_once and not claim.offline:
+        if delivery.posted:
+            patience(TICK)  # It has had its time, so it goes to the journal now.
+        elif at_once and not claim.offline:
             claim.closed = True
             runtime.ledger.alias(delivery.job, done.keep)
         waited = 0.0
@@ -165,6 +180,19 @@ class RecordCheck(Middleware):
         if recorded and late and done.state is State.COMPLETED:
             delivery.emit("late_result_accepted", claim.entry, source="store")
         return recorded
+
+
+def _settles_at_once(delivery: Delivery, done: Entry) -> bool:
+    """With nothing to follow, one write finishes and settles."""
+    return done.state is State.COMPLETED and not (
+        done.doomed or done.shared or delivery.hooks.success_has_follow_ups(delivery.actor, delivery.message)
+    )
+
+
+def _close_plainly(delivery: Delivery, ending: Ending) -> None:
+    if delivery.opened:
+        delivery.opened = False
+        delivery.hooks.close_plainly(delivery.message, ending.result)
 
 
 def _concluded(delivery: Delivery, ending: Ending) -> Entry:

@@ -50,7 +50,7 @@ class StallSuppression(Middleware):
             actor.broker.get_actor(target).send(message.asdict(), counts)
 
     def _silence(self, delivery: Delivery) -> None:
-        claim, ran = delivery.held, delivery.opened
+        claim, ran = delivery.held, delivery.opened or delivery.posted
         if delivery.opened:
             delivery.opened = False
             delivery.hooks.close_silently(delivery.message)

@@ -1,6 +1,8 @@
 """A broker's server with the redeliveries of Redis or of RabbitMQ, and a worker's client for it."""
 
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 
 from dramatiq import Broker, Consumer, Message, MessageProxy
@@ -9,7 +11,7 @@ from dramatiq.errors import ConnectionClosed
 from dramatiq.results import ResultBackend
 from greenlet import getcurrent
 
-from .scheduler import pause
+from .scheduler import pause, sleep
 
 QUEUE = "default"
 #: Nobody consumes it: what counts is how many different jobs arrive.
@@ -126,6 +128,32 @@ class _Consumer(Consumer):
 
     def nack(self, message):
         self._client.call("nack", lambda: self._client.server.remove(self._client.worker, message, dead=True))
+
+
+class Acks:
+    """Takes the place of the fence's batches of acks, on a queue that is busy more often than not."""
+
+    def __init__(self, client):
+        self._client = client
+
+    @property
+    def busy(self):
+        return self._client.worker.world.random.random() < 0.7
+
+    def add(self, message):
+        self._client.worker.spawn(partial(self._send, message))
+
+    def _send(self, message):
+        while True:
+            with suppress(ConnectionClosed):
+                return _Consumer(self._client).ack(message)
+            sleep(0.1)
+
+    def before_next(self):
+        pass
+
+    def make_room(self, message):
+        pass
 
 
 class Results(ResultBackend):

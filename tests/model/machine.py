@@ -36,7 +36,7 @@ def random_plan(random):
         takes=random.choice([0, TTL // 2, 3 * TTL]),
         max_retries=random.choice([0, 1, 2]),
         max_stalls=random.choice([0, 1, 2, 2]),
-        follow_ups=random.random() < 0.8,
+        follow_ups=random.random() < 0.7,
         backoff=random.choice([0, 300]),
         delay=100 if random.random() < 0.2 else None,
     )

@@ -4,6 +4,7 @@ import pytest
 
 from dramatiq_fence import rules
 from dramatiq_fence.guard import Guard
+from dramatiq_fence.links.chain import Chain
 from dramatiq_fence.record import State
 from dramatiq_fence.rules import Action, Decision
 
@@ -93,3 +94,9 @@ def test_planted_bug_is_found(monkeypatch, name, bug, promises):
 def test_interrupting_a_last_attempt_is_found(monkeypatch):
     monkeypatch.setattr("dramatiq_fence.claim.Guard", lambda spared: Guard(spared=False))
     assert_found([LAST_SPARED])
+
+
+def test_acking_a_completion_that_was_never_confirmed_is_found(monkeypatch):
+    end_posted = Chain._end_posted
+    monkeypatch.setattr(Chain, "_end_posted", lambda chain, delivery, _: end_posted(chain, delivery, True))
+    assert_found([NOT_LOST])

@@ -3,7 +3,7 @@
 import logging
 import sys
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -16,13 +16,13 @@ from dramatiq.worker import _ConsumerThread, _WorkerThread
 from greenlet import getcurrent
 
 from dramatiq_fence import Fence, LeaseLost, current_attempt
-from dramatiq_fence.batcher import TICK, Batcher, GaveUp
+from dramatiq_fence.batcher import TICK, Batcher, GaveUp, Ticket
 from dramatiq_fence.errors import StoreError
 from dramatiq_fence.runtime import Runtime
 from dramatiq_fence.stores.base import Write
 from dramatiq_fence.stores.memory import MemoryStore
 
-from .broker import CALLBACKS, QUEUE, Client, Results, in_dead_letters
+from .broker import CALLBACKS, QUEUE, Acks, Client, Results, in_dead_letters
 from .scheduler import TIME, Thread, pause, sleep
 
 TTL = 1000
@@ -40,9 +40,16 @@ class _Batcher(Batcher):
         self._session = session
 
     def post(self, write):
-        self._session.swap([write])
+        def send():
+            with suppress(GaveUp):
+                ticket.reply = self._wait(ticket, lambda _: not ticket.cancelled)
+                ticket.done.release()
 
-    def _wait(self, ticket, patience):
+        ticket = Ticket(write)
+        getcurrent().process.spawn(send)
+        return ticket
+
+    def _wait(self, ticket, patience, lead=False):
         worker, started = getcurrent().process, TIME.monotonic()
         name = "write" if isinstance(ticket.work, Write) else "read"
         while True:
@@ -133,6 +140,8 @@ class Worker:
                 thread.consumer.close()
             thread.consumer = self.broker.consume(queue)
             thread.consumer._tags_restart = self.world.server.kind == "rabbitmq"
+            if self.world.fenced and self.world.server.kind == "redis":
+                thread.consumer._acks = Acks(self.broker)
 
     def _fence(self):
         world = self.world
@@ -145,6 +154,7 @@ class Worker:
         self.runtime = chain.lease_renewal.runtime = runtime
         runtime.watchdog.wake = partial(setattr, self, "woken", True)
         runtime.lease.live_term = partial(self._live_term, runtime.lease.live_term)
+        runtime.finisher._wake = SimpleNamespace(is_set=bool, set=partial(self.spawn, self._sweep))
         self.keep_time()
         self.spawn(self._rescue, background=True)
 
@@ -152,6 +162,11 @@ class Worker:
         if timeout and not live_term():
             sleep(timeout)
         return live_term()
+
+    def _sweep(self):
+        while self.runtime.finisher._waiting:
+            sleep(0)
+            self.runtime.finisher.sweep()
 
     def _rescue(self):
         while True:

@@ -19,6 +19,7 @@ from dramatiq.results import Results
 from dramatiq.results import backends as result_backends
 
 from dramatiq_fence import Fence, LeaseLost, current_attempt
+from dramatiq_fence.compat import acks
 
 from .notes import Notes
 
@@ -140,7 +141,13 @@ def declare_actors(broker, notes):
     def mark(name, *values):
         notes.add("mark", name, values=values)
 
-    for fn in (succeeded, failed, exhausted, mark):
+    def bare_job(name, *scripts):
+        job(name, *scripts)
+
+    def poison(name):
+        os.kill(os.getpid(), signal.SIGKILL)  # With no note before it, which would let other threads run.
+
+    for fn in (succeeded, failed, exhausted, mark, bare_job, poison):
         actor(fn)
     for fn in (job, async_job):
         callbacks = {"on_success": "succeeded", "on_failure": "failed"}
@@ -148,4 +155,6 @@ def declare_actors(broker, notes):
 
 
 def setup():
-    dramatiq.set_broker(build(json.loads(os.environ[CONFIG])))
+    config = json.loads(os.environ[CONFIG])
+    acks.BUSY = config.get("busy_for", acks.BUSY)
+    dramatiq.set_broker(build(config))
