@@ -5,7 +5,6 @@ import time
 import pytest
 
 from dramatiq_fence.ledger import Seen, entry_write
-from tests.support.fleet import TTL
 from tests.support.notes import wait_until
 
 GATE = [["gate", "go"]]
@@ -109,19 +108,19 @@ def test_an_unfenced_job_that_kills_the_worker_does_not_take_the_last_completion
     assert fleet.fence.record(first).settled
 
 
-def test_sigterm_waits_for_a_completion_that_is_on_its_way(cut_off):
+def test_sigterm_puts_back_a_job_whose_completion_is_still_unconfirmed(cut_off):
     fleet, proxy, through_proxy = cut_off
     first = fleet.send("first", GATE, actor="bare_job")
     fleet.send("unfenced", actor="bare_job", fenced=False)
-    worker = fleet.worker(threads=1, fence=through_proxy | {"lease_ttl": 5 * TTL}, **BUSY)
+    worker = fleet.worker(threads=1, fence=through_proxy, **BUSY)
     fleet.notes.wait("start", "first")
     proxy.silence()
     fleet.notes.open_gate("go")
     fleet.notes.wait("end", "unfenced")
-    worker.main.terminate()
-    wait_until(lambda: "Shutting down" in worker.log or "Stopping worker" in worker.log)
-    time.sleep(0.5)
-    proxy.heal()
-    assert worker.main.wait(30) == 0
+    assert worker.stop() == 0
+    assert fleet.broker.client.llen("dramatiq:default") == fleet.unacked() == len(journal(fleet)) == 1
+
+    fleet.worker()
+    fleet.drain()
     assert fleet.fence.record(first).settled
-    assert (fleet.unacked(), journal(fleet)) == (0, [])
+    assert fleet.notes.count("start", "first") == 1
