@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import time
+from contextlib import suppress
 from functools import partial
+
+from dramatiq.middleware import Interrupt
 
 from . import rules
 from .batcher import TICK, GaveUp
@@ -34,7 +37,7 @@ class Admission:
         delivery, runtime, key = self._delivery, self._runtime, self._delivery.job.key
         try:
             runtime.send_journal(self._live_term())
-            applied, seen = runtime.ledger.update(key, NOTHING, self._decide, runtime.by_policy, lead=True)
+            applied, seen = self._write()
         except GaveUp:
             if not runtime.runs_without_store:
                 runtime.left_behind = True
@@ -45,6 +48,13 @@ class Admission:
             delivery.claim = Claim(runtime.ledger, runtime.lease, key, delivery.id, seen, self._term)
             runtime.watchdog.watch(delivery.claim, delivery.about)
             runtime.ledger.alias(delivery.job, max(delivery.policy.record_ttl, brokers.WEEK))
+
+    def _write(self) -> tuple[bool, Seen]:
+        runtime, key = self._runtime, self._delivery.job.key
+        while True:
+            # The time limit of this thread's last job can land late. The rules know their own claim again.
+            with suppress(Interrupt):
+                return runtime.ledger.update(key, NOTHING, self._decide, runtime.by_policy, lead=True)
 
     def _live_term(self) -> Term:
         runtime, waited = self._runtime, 0.0

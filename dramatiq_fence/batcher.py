@@ -106,6 +106,8 @@ class Batcher:
         finally:
             if self._waiting:
                 self._ring()
+        if self._closed.is_set():
+            raise GaveUp("the worker stopped during the call")
 
     def _serve(self) -> None:
         while not self._closed.is_set():

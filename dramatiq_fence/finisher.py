@@ -24,7 +24,6 @@ SWEEP = 0.005
 class _Pending(NamedTuple):
     ticket: Ticket
     then: Callable[[bool], None]
-    thread: int
     deadline: float
 
 
@@ -32,43 +31,43 @@ class Finisher:
     def __init__(self, spawn: Callable[[Callable[[], None]], None]) -> None:
         self._spawn = spawn
         self._waiting: deque[_Pending] = deque()
-        #: Those whose `then` has not returned.
-        self._unfinished: dict[Ticket, _Pending] = {}
+        #: The writes whose `then` has not returned, each with its thread. And each thread's last write.
+        self._unfinished: dict[Ticket, int] = {}
+        self._latest: dict[int, Ticket] = {}
         self._wake = threading.Event()
         self._closed = threading.Event()
 
     def follow(self, ticket: Ticket, then: Callable[[bool], None]) -> None:
         """Call `then` with whether the write was confirmed within a TICK. If it was, `then` must not block.
 
-        If not, it is called in a thread of its own, and the write may or may not have been applied.
+        If not, it is called in a thread of its own, and the write may yet be applied.
         """
-        pending = _Pending(ticket, then, threading.get_ident(), time.monotonic() + TICK)
-        self._unfinished[ticket] = pending
-        self._waiting.append(pending)
+        self._unfinished[ticket] = thread = threading.get_ident()
+        self._latest[thread] = ticket
+        self._waiting.append(_Pending(ticket, then, time.monotonic() + TICK))
         if not self._wake.is_set():
             self._wake.set()
 
-    def _own(self) -> list[_Pending]:
-        thread = threading.get_ident()
-        return [pending for pending in self._unfinished.copy().values() if pending.thread == thread]
-
-    def await_replies(self) -> None:
-        """To the calling thread's writes, for at most a TICK."""
-        for pending in self._own():
-            while not _is_due(pending):
-                time.sleep(SWEEP / 10)
+    def await_record(self) -> None:
+        """Before a job starts, which may end the process: the thread's last completion has to be safe."""
+        ticket = self._latest.pop(threading.get_ident(), None)
+        while ticket and ticket.reply is not True and self._is_open(ticket):
+            time.sleep(SWEEP / 5)
 
     def await_ends(self) -> None:
         """Of all that the calling thread has left here."""
-        while self._own() and not self._closed.is_set():
-            time.sleep(SWEEP)
+        for ticket, thread in self._unfinished.copy().items():
+            while thread == threading.get_ident() and self._is_open(ticket):
+                time.sleep(SWEEP)
+
+    def _is_open(self, ticket: Ticket) -> bool:
+        return ticket in self._unfinished and not self._closed.is_set()
 
     def sweep(self) -> None:
         while self._waiting and _is_due(pending := self._waiting[0]):
             if pending.ticket.reply is True:
                 self._end(pending, True)
             else:
-                pending.ticket.cancelled = True
                 self._spawn(partial(self._end, pending, False))
             self._waiting.popleft()
 

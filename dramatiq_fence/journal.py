@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 import threading
@@ -40,12 +41,11 @@ def unwritable(folder: Path) -> str:
 
 
 def _sync(path: Path, flags: int) -> None:
-    with suppress(OSError):  # The file may be sent and gone, and not every system can sync a folder.
-        descriptor = os.open(path, flags)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+    descriptor = os.open(path, flags)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 class Journal:
@@ -57,6 +57,8 @@ class Journal:
         #: What was left for sending on and has no file, by key and run.
         self._unfiled: dict[tuple[str, str], Entry] = {}
         self._sending = threading.Lock()
+        #: When the sender turned to the store, while it is waiting for that.
+        self._asked_at = math.inf
         self._reported: set[str] = set()
         self._warned = False
         if folder and (problem := unwritable(folder)):
@@ -85,14 +87,16 @@ class Journal:
             unwritable(self._folder)
             with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
                 file.write(b"%b\n%d %d\n%b" % (HEADER, crc32(data), entry.keep, data))
+            # Named before it is synced, so that a slow disk loses no race with a kill. The checksum tells
+            # what a power cut has torn.
             os.replace(partial, path)
+            with suppress(FileNotFoundError):  # It has been sent already.
+                _sync(path, os.O_WRONLY)
         except OSError as error:
             self._warn(error.strerror or type(error).__name__)
             return False
-        # Named before it is synced, so that a slow disk loses no race with a kill. The checksum tells what
-        # a power cut has torn.
-        _sync(path, os.O_WRONLY)
-        _sync(self._folder, os.O_RDONLY)
+        with suppress(OSError):  # Not every system can sync a folder.
+            _sync(self._folder, os.O_RDONLY)
         return True
 
     def leave(self, key: str, run: str, entry: Entry) -> None:
@@ -108,12 +112,12 @@ class Journal:
     def send_on(self, patience: Patience, only: str = "") -> None:
         """Offer the store every outcome here, or those of one key."""
         # One thread at a time: after an outage all of them come at once, and each would send every file.
-        waited = 0.0
         while not self._sending.acquire(blocking=False):
             time.sleep(TICK / 10)
-            waited += TICK / 10
+            # Only the sender's wait for the store tries our patience. A long journal is no fault.
+            waited = time.monotonic() - self._asked_at
             if waited > TICK and not patience(waited):
-                raise GaveUp("the journal is being sent")
+                raise GaveUp("the store did not answer")
         spent: dict[Path, os.stat_result] = {}
         try:
             self._send_all(patience, only, spent)
@@ -122,7 +126,8 @@ class Journal:
             for path, read in spent.items():
                 # While this waited for the store, the run may have gone on without it and left a new entry.
                 with suppress(OSError):
-                    if os.path.samestat(read, path.stat()):
+                    now = path.stat()
+                    if (now.st_ino, now.st_mtime_ns) == (read.st_ino, read.st_mtime_ns):
                         path.unlink()
             self._sending.release()
 
@@ -190,7 +195,11 @@ class Journal:
             overturned = seen.entry.state is State.STALLED
             return rules.send_on(seen.entry, run, done)
 
-        applied, seen = self._ledger.update(key, self._ledger.read(key, patience), rule, patience)
+        self._asked_at = time.monotonic()
+        try:
+            applied, seen = self._ledger.update(key, self._ledger.read(key, patience), rule, patience)
+        finally:
+            self._asked_at = math.inf
         about: dict[str, Any] = {
             "message_id": done.message_id or key,
             "actor_name": done.actor,

@@ -103,3 +103,12 @@ def test_an_interrupt_in_a_leader_loses_no_other_write_and_leaves_no_reply_behin
             batcher._round_trip()
     wait_until(lambda: other.reply)
     assert session.closes == 1
+
+
+def test_a_leader_gives_up_if_the_worker_stopped_during_its_call(batcher, session):
+    with ThreadPoolExecutor(1) as pool:
+        leader = pool.submit(batcher.swap, write("a"), forever, lead=True)
+        wait_until(lambda: session.calls)
+        batcher.close()
+        session.end(None)
+        assert isinstance(leader.exception(), GaveUp)

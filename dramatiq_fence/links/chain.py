@@ -76,8 +76,7 @@ class Chain:
             return
         if runtime := self.lease_renewal.runtime:
             if signal == "process_message":
-                # An unfenced job has no claim to wait for, and may end the process or hold the GIL.
-                runtime.finisher.await_replies()
+                runtime.finisher.await_record()
             elif signal == "worker_thread_shutdown":
                 runtime.finisher.await_ends()
         if not _is_hidden(signal, args):

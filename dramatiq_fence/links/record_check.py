@@ -59,6 +59,7 @@ class RecordCheck(Middleware):
         delivery.enter(Phase.DONE)
 
     def _start(self, delivery: Delivery, admission: Admission) -> None:
+        delivery.runtime.finisher.await_record()
         verdict, owner = admission.share() if delivery.held.entry.shared else (Sharing.TAKE, None)
         # The claim may have waited for the store for longer than the lease that it names.
         if verdict is Sharing.WAIT or not delivery.await_cover(delivery.runtime.until_shutdown):

@@ -10,7 +10,7 @@ from datetime import timedelta
 import dramatiq
 import pytest
 from dramatiq import Middleware, Retry
-from dramatiq.middleware import CurrentMessage, GroupCallbacks, MiddlewareError
+from dramatiq.middleware import CurrentMessage, GroupCallbacks, MiddlewareError, TimeLimitExceeded
 from dramatiq.rate_limits.backends import StubBackend
 
 from dramatiq_fence import current_attempt, identity, outcome
@@ -268,3 +268,16 @@ def test_a_result_is_freed_without_a_garbage_collection(app, harness):
         assert not alive
     finally:
         gc.enable()
+
+
+def test_the_last_jobs_time_limit_that_lands_in_a_claim_is_ignored(harness, job, runs):
+    batcher = harness._runtime.batcher
+
+    def swap_then_interrupt(*args, **kwargs):
+        del batcher.swap
+        batcher.swap(*args, **kwargs)
+        raise TimeLimitExceeded
+
+    batcher.swap = swap_then_interrupt
+    harness.run(job.message("a"))
+    assert (runs, harness.event_names) == ([("a",)], [])

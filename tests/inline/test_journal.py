@@ -1,6 +1,8 @@
 """The journal's races, staged one step at a time."""
 
+import errno
 import os
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -8,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from dramatiq_fence import identity, rules
+from dramatiq_fence.batcher import TICK, GaveUp
 from dramatiq_fence.record import State
 
 from .conftest import App
@@ -95,3 +98,49 @@ def test_threads_that_come_together_send_each_file_once(harness, journal, job):
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(journal.send_on, [bool] * 4))
     assert sorted(asked) == sorted(message.message_id for message in messages)
+
+
+def test_waiting_for_a_sender_whom_the_store_answers_is_no_fault(journal, job, monkeypatch):
+    file_completions(journal, job, 1)
+    deleting = threading.Event()
+
+    def unlink(path, unlink=Path.unlink):
+        deleting.set()
+        time.sleep(3 * TICK)
+        unlink(path)
+
+    monkeypatch.setattr(Path, "unlink", unlink)
+    asked = []
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(journal.send_on, bool)
+        assert deleting.wait(30)
+        journal.send_on(asked.append)
+    assert not asked
+
+
+def test_waiting_for_a_sender_whom_the_store_does_not_answer_ends_with_ones_patience(harness, journal, job):
+    file_completions(journal, job, 1)
+    reading, over = threading.Event(), threading.Event()
+
+    def hang(key, patience):
+        reading.set()
+        over.wait(30)
+        raise GaveUp
+
+    harness._runtime.ledger.read = hang
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(journal.send_on, bool)
+        assert reading.wait(30)
+        with pytest.raises(GaveUp, match="did not answer"):
+            journal.send_on(lambda _: False)
+        over.set()
+
+
+def test_a_file_that_the_disk_cannot_sync_is_a_warning(journal, job, monkeypatch, caplog):
+    def fsync(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    message = job.message()
+    assert not journal.write(message.message_id, ME.id, completion(message))
+    assert "No space left on device" in caplog.text

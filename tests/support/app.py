@@ -35,6 +35,14 @@ def standard_middleware():
     return [kind() for kind in default_middleware if kind.__name__ != "Prometheus"]
 
 
+class NoteAcks(dramatiq.Middleware):
+    def __init__(self, notes):
+        self.notes = notes
+
+    def after_ack(self, broker, message):
+        self.notes.add("after_ack", message.args[0])
+
+
 def make_broker(config):
     url, options = config["broker_url"], config.get("broker", {})
     middleware = standard_middleware()
@@ -55,6 +63,8 @@ def build(config):
     broker.add_middleware(CurrentMessage())
     broker.add_middleware(Results(backend=result_backends.RedisBackend(url=config["results_url"])))
     broker.add_middleware(GroupCallbacks(limiter_backends.RedisBackend(url=config["results_url"])))
+    if config.get("note_acks"):
+        broker.add_middleware(NoteAcks(notes))
     if config["fence"] is not None:
         fence = Fence(listeners=[lambda event: notes.add("event", **asdict(event))], **config["fence"])
         broker.add_middleware(fence, before=type(broker.middleware[0]) if config.get("fence_first") else None)

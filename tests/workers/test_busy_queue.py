@@ -35,23 +35,24 @@ def test_every_job_runs_once_and_is_settled_before_its_ack(fleet, gevent):
     assert not fleet.store().leases()
 
 
-def test_a_thread_moves_on_but_the_ack_waits_for_the_store(cut_off):
+@pytest.mark.parametrize("fenced", [True, False], ids=["fenced", "unfenced"])
+def test_a_thread_moves_on_but_the_ack_and_its_next_job_wait_for_the_store(cut_off, fenced):
     fleet, proxy, through_proxy = cut_off
     first = fleet.send("first", GATE, actor="bare_job", max_stalls=0)
-    fleet.send("unfenced", actor="bare_job", fenced=False)
-    fleet.worker(threads=1, fence=through_proxy, **BUSY)
+    fleet.send("next", actor="bare_job", fenced=fenced)
+    fleet.worker(threads=1, fence=through_proxy, note_acks=True, **BUSY)
     fleet.notes.wait("start", "first")
     proxy.silence()
     fleet.notes.open_gate("go")
-    fleet.notes.wait("end", "unfenced")
-    wait_until(lambda: journal(fleet) and fleet.unacked() == 1)
+    fleet.notes.wait("after_ack", "first")
+    wait_until(lambda: journal(fleet))
     time.sleep(0.5)
-    assert (fleet.unacked(), fleet.fence.record(first).state) == (1, "running")
+    assert (fleet.unacked(), fleet.fence.record(first).state, fleet.notes.count("start")) == (2, "running", 1)
 
     proxy.heal()
     fleet.drain()
     assert fleet.fence.record(first).settled
-    assert (fleet.notes.count("start", "first"), journal(fleet)) == (1, [])
+    assert (fleet.notes.count("start"), journal(fleet)) == (2, [])
 
 
 def test_a_completion_that_the_store_never_got_survives_a_kill(cut_off):
@@ -93,7 +94,9 @@ def test_the_completion_of_a_run_that_was_superseded_is_refused(fleet):
     newer = seen.entry._replace(token=2, run="f" * 16, holder="f" * 16)
     assert session.swap([entry_write(first.message_id, seen.version, newer)]) == [True]
     fleet.notes.open_gate("go")
-    fleet.wait_event("stale_result_refused")
+    refused = fleet.wait_event("stale_result_refused")
+    # Its claim was granted at once, and it has waited for the completion before it to be dealt with.
+    assert fleet.notes.wait("start", "other")["at"] > refused["at"]
     fleet.wait_event("job_deferred")
     record = fleet.fence.record(first)
     assert (record.state, record.token) == ("running", 2)
@@ -110,13 +113,13 @@ def test_an_unfenced_job_that_kills_the_worker_does_not_take_the_last_completion
 
 def test_sigterm_puts_back_a_job_whose_completion_is_still_unconfirmed(cut_off):
     fleet, proxy, through_proxy = cut_off
+    fleet.send("other", actor="bare_job", fenced=False)
     first = fleet.send("first", GATE, actor="bare_job")
-    fleet.send("unfenced", actor="bare_job", fenced=False)
-    worker = fleet.worker(threads=1, fence=through_proxy, **BUSY)
+    worker = fleet.worker(threads=1, fence=through_proxy, note_acks=True, **BUSY)
     fleet.notes.wait("start", "first")
     proxy.silence()
     fleet.notes.open_gate("go")
-    fleet.notes.wait("end", "unfenced")
+    fleet.notes.wait("after_ack", "first")
     assert worker.stop() == 0
     assert fleet.broker.client.llen("dramatiq:default") == fleet.unacked() == len(journal(fleet)) == 1
 
