@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import json
 import random
 import threading
@@ -90,6 +91,7 @@ class Storm:
         self._redis_is_up = threading.Lock()
         self._over = threading.Event()
         self._began = 0.0
+        self._pauses: list[str] = []
 
     def run(self) -> Damage:
         rig = self._rig
@@ -97,8 +99,9 @@ class Storm:
             host.wait_ready()
         lanes = schedule(self._seed, self._seconds, rig.store)
         self._began = time.time()
-        with ThreadPoolExecutor(len(lanes)) as pool:
+        with ThreadPoolExecutor(len(lanes) + 1) as pool:
             try:
+                pool.submit(self._note_pauses)
                 futures = [pool.submit(self._follow, lane) for lane in lanes]
                 self._send_all()
                 for future in futures:
@@ -107,6 +110,15 @@ class Storm:
                 self._over.set()
         rig.settle()
         return self._judge()
+
+    def _note_pauses(self) -> None:
+        """They excuse nothing. They tell whoever reads a failure that the machine was too busy."""
+        before = time.time() - self._began
+        while not self._over.wait(0.05):
+            now = time.time() - self._began
+            if now - before > 0.3:
+                self._pauses.append(f"{before:.2f} to {now:.2f} s: the proxies did not get to run")
+            before = now
 
     def _wait_until(self, at: float) -> bool:
         return not self._over.wait(max(0, self._began + at - time.time()))
@@ -218,6 +230,7 @@ class Storm:
         for kind, host, start, end, hides_store, _ in faults if findings else ():
             where = ("" if host is None else f" of host {host}") + ("" if hides_store else ", store in reach")
             details.append(f"{start - self._began:.2f} to {end - self._began:.2f} s: {kind}{where}")
+        details += self._pauses if findings else []
         planned = sum(fault.kind != "frozen-writer" for fault in faults)
         return Damage(len(self._jobs), planned, audit.explained, findings, tuple(details))
 
@@ -231,5 +244,11 @@ class Storm:
 def run(
     folder: Path, variant: str, store: str, seed: int, jobs: int = JOBS, seconds: float = SECONDS
 ) -> Damage:
-    with Rig(folder, variant, store) as rig:
-        return Storm(rig, seed, jobs, seconds).run()
+    # The proxies are threads of this process. On a busy machine a collection can stop them for seconds,
+    # which is an outage that no schedule knows of.
+    gc.disable()
+    try:
+        with Rig(folder, variant, store) as rig:
+            return Storm(rig, seed, jobs, seconds).run()
+    finally:
+        gc.enable()
