@@ -50,7 +50,7 @@ ROLES = {
     ("dramatiq_workflow", "WorkflowMiddleware"): Role.BARRIER,
 }
 #: The options without which Dramatiq's own middleware do nothing lasting after a success.
-FOLLOW_UP_OPTIONS = frozenset({"on_success", "pipe_target", "store_results", GROUP})
+FOLLOW_UP_OPTIONS = ("on_success", "pipe_target", "store_results", GROUP)
 #: Those that have nothing left to do then.
 IDLE_ON_SUCCESS = (Callbacks, GroupCallbacks, Pipelines, Retries, ShutdownNotifications, TimeLimit)
 
@@ -138,8 +138,11 @@ class Hooks:
 
     def success_has_follow_ups(self, actor: Actor[Any, Any], message: MessageProxy) -> bool:
         """False only if it is certain that there are none."""
-        unused = FOLLOW_UP_OPTIONS.isdisjoint
-        return not (self._predictable and unused(message._message.options) and unused(actor.options))
+        return (
+            not self._predictable
+            or any(map(message._message.options.get, FOLLOW_UP_OPTIONS))
+            or any(map(actor.options.get, FOLLOW_UP_OPTIONS))
+        )
 
 
 def _hooks(middleware: list[Middleware], name: str) -> list[Hook]:
