@@ -1,12 +1,13 @@
 """How the stores bear a long history and many writers, and how soon a dead worker's job runs again."""
 
+import json
 import multiprocessing
 import statistics
 import time
 import uuid
 from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 
 from dramatiq import Message
 
@@ -20,6 +21,8 @@ from .bench import LABELS, STORES, in_turn, jobs_per_second, spread
 
 HISTORIES = [0, 100_000, 1_000_000]
 NAMESPACE = "history"
+#: Throughput is noisy, and a difference of a tenth has to show. So it gets this many times the rounds.
+MORE_ROUNDS = 5
 BATCH = 8
 #: Seconds after which a job that has not restarted is reported as such.
 PATIENCE = 600
@@ -41,13 +44,28 @@ def _with_history(url, records):
     return url
 
 
-def _seconds_to_restart(bench, variant, fence, settle=0):
+def _await_renewal(fleet, worker):
+    with closing(fleet.store()) as session:
+
+        def left():
+            return max(each.left for each in session.leases() if json.loads(each.owner)["pid"] == worker.pid)
+
+        before = left()
+        while (now := left()) <= before:
+            before = now
+            time.sleep(0.002)
+
+
+def _seconds_to_restart(bench, variant, fence, after_renewal=0):
+    """The kill falls that many seconds after a renewal."""
     with bench.fleet(variant, fence) as fleet:
         holder = fleet.worker(env={})
         fleet.broker.get_actor("wait").send("a")
         fleet.notes.wait("start")
         fleet.worker(**({} if fence else {"env": {}}))
-        time.sleep(settle)
+        if variant in STORES:
+            _await_renewal(fleet, holder)
+        time.sleep(after_renewal)
         killed_at = time.time()
         holder.kill()
         with suppress(TimeoutError):
@@ -66,12 +84,14 @@ def history(bench):
             for size in bench.progress(HISTORIES, "Filling")
         }
         rates, restarts, scans = defaultdict(list), defaultdict(list), defaultdict(list)
-        for number in bench.progress(range(bench.options.rounds), f"History on {STORES[store]}"):
+        rounds = bench.options.rounds
+        for number in bench.progress(range(rounds * MORE_ROUNDS), f"History on {STORES[store]}"):
             for size in in_turn(HISTORIES, number):
                 fence = {"store": urls[size], "namespace": NAMESPACE}
-                rates[size].append(jobs_per_second(bench, store, jobs=3000, threads=8, fence=fence))
-                restarts[size].append(_seconds_to_restart(bench, store, fence | {"lease_ttl": 1000}))
-                scans[size].append(_scan_ms(urls[size]))
+                rates[size].append(jobs_per_second(bench, store, jobs=2000, threads=8, fence=fence))
+                if number < rounds:
+                    restarts[size].append(_seconds_to_restart(bench, store, fence | {"lease_ttl": 1000}))
+                    scans[size].append(_scan_ms(urls[size]))
         for size in HISTORIES:
             ratios = [rate / empty for rate, empty in zip(rates[size], rates[0], strict=True)]
             rows.append(
