@@ -2,6 +2,7 @@
 
 import json
 import os
+import threading
 import time
 from array import array
 from pathlib import Path
@@ -23,12 +24,19 @@ class Probe(dramatiq.Middleware):
     def __init__(self, config):
         self.config = config
         self.runs = array("B", bytes(config.get("jobs", 0)))
-        self.figures = {"first": None, "last": None, "job_ms": [], "renewal_ms": [], "events": []}
+        self.figures = {"first": None, "last": None}
+        self.figures |= {name: [] for name in ("start_ms", "job_ms", "renewal_ms", "events")}
+        self._picked_up = {}
 
     def ran(self, number):
+        if self._picked_up:
+            self.figures["start_ms"].append(self._since_pick_up())
         self.runs[number] += 1
         now = self.figures["last"] = time.monotonic()
         self.figures["first"] = self.figures["first"] or now
+
+    def _since_pick_up(self):
+        return (time.perf_counter() - self._picked_up[threading.get_ident()]) * 1000
 
     def __call__(self, event):
         self.figures["events"].append(event.name)
@@ -38,9 +46,9 @@ class Probe(dramatiq.Middleware):
 
     def after_worker_thread_boot(self, broker, thread):
         def timed(message, process=thread.process_message):
-            started = time.perf_counter()
+            self._picked_up[threading.get_ident()] = time.perf_counter()
             process(message)
-            self.figures["job_ms"].append((time.perf_counter() - started) * 1000)
+            self.figures["job_ms"].append(self._since_pick_up())
 
         if self.config.get("time_jobs"):
             thread.process_message = timed

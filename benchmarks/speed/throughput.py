@@ -10,6 +10,7 @@ from .bench import LABELS, finish, in_turn, jobs_per_second, spread, waiting
 
 #: Threads, and milliseconds per job.
 WORKLOADS = [(8, 0), (64, 0), (8, 50)]
+SPANS = {"start_ms": "the actor runs", "job_ms": "the ack"}
 
 
 def throughput(bench):
@@ -53,12 +54,14 @@ def latency(bench):
             figures = _one_at_a_time(
                 bench, variant, 210, lambda broker, n: broker.get_actor("job").send(n, 0)
             )
-            times[variant] += figures["job_ms"][10:]  # The first ones open the connections.
-    cuts = {name: statistics.quantiles(times[name], n=100) for name in variants}
-    rows = [["", "Median, ms", "Added", "p99, ms", "Added"]]
-    for name in variants:
-        pairs = [(cuts[name][at], cuts[name][at] - cuts["plain"][at]) for at in (49, 98)]
-        rows.append([LABELS[name], *(f"{value:.2f}" for pair in pairs for value in pair)])
+            for span in SPANS:
+                times[variant, span] += figures[span][10:]  # The first ones open the connections.
+    rows = [["", "Until", "Median, ms", "Added", "p99, ms", "Added"]]
+    for span, until in SPANS.items():
+        cuts = {name: statistics.quantiles(times[name, span], n=100) for name in variants}
+        for name in variants:
+            pairs = [(cuts[name][at], cuts[name][at] - cuts["plain"][at]) for at in (49, 98)]
+            rows.append([LABELS[name], until, *(f"{value:.2f}" for pair in pairs for value in pair)])
     return rows
 
 
