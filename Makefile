@@ -22,8 +22,9 @@ lint: $(VENV)/.$(VERSIONS)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# The tests start hundreds of processes. Where the environment turns bytecode off, each would compile anew.
 pytest: servers
-	$(BIN)/pytest -q -n $(JOBS) --dist loadgroup $(ARGS)
+	PYTHONDONTWRITEBYTECODE= PYTHONPYCACHEPREFIX=$(abspath $(VENV))/bytecode $(BIN)/pytest -q -n $(JOBS) --dist loadgroup $(ARGS)
 
 bench: servers $(VENV)/.bench
 	$(BIN)/python -m benchmarks.speed $(ARGS)

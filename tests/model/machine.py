@@ -2,6 +2,8 @@
 
 import math
 import os
+from contextlib import closing
+from itertools import product
 
 from hypothesis import HealthCheck, Phase, note, settings
 from hypothesis import strategies as st
@@ -36,7 +38,7 @@ def random_plan(random):
         takes=random.choice([0, TTL // 2, 3 * TTL]),
         max_retries=random.choice([0, 1, 2]),
         max_stalls=random.choice([0, 1, 2, 2]),
-        follow_ups=random.random() < 0.7,
+        follow_ups=random.random() < 0.8,
         backoff=random.choice([0, 300]),
         delay=100 if random.random() < 0.2 else None,
     )
@@ -105,6 +107,18 @@ class Fleet(RuleBasedStateMachine):
                 self.world.drain()
         finally:
             self.world.close()
+
+
+def strike_each_step_of_a_bare_job():
+    """The search seldom meets the few steps in which a job's completion is on its way and nobody waits."""
+    plan = Plan("succeeds", takes=0, max_retries=2, max_stalls=2, follow_ups=False)
+    with simulated():
+        for seed, step, fault in product(range(2), range(1, 9), FAULTS):
+            with closing(World("redis", seed)) as world:
+                world.send(plan)
+                if thread := world.advance(step):
+                    getattr(world, fault)(thread, 4 * TTL)
+                world.drain()
 
 
 def seeded(examples, shrink=True):

@@ -11,7 +11,7 @@ from dramatiq_fence.rules import Action, Decision
 pytest.importorskip("greenlet")
 
 from .history import CRASHES_END, FINAL, LAST_SPARED, NOT_LOST, ONCE, ONE_AT_A_TIME, Broken
-from .machine import search
+from .machine import search, strike_each_step_of_a_bare_job
 
 # Each gets the real rule, and then the rule's own arguments.
 
@@ -99,4 +99,5 @@ def test_interrupting_a_last_attempt_is_found(monkeypatch):
 def test_acking_a_completion_that_was_never_confirmed_is_found(monkeypatch):
     end_posted = Chain._end_posted
     monkeypatch.setattr(Chain, "_end_posted", lambda chain, delivery, _: end_posted(chain, delivery, True))
-    assert_found([NOT_LOST])
+    with pytest.raises(Broken, match=NOT_LOST):
+        strike_each_step_of_a_bare_job()
