@@ -56,6 +56,7 @@ class Server:
         copy.deliveries += 1
         message = MessageProxy(Message.decode(copy.data))
         message.stored, message.tag = copy, copy.deliveries
+        message.revivals = self._world.history.jobs[copy.message_id].revivals
         if self.kind == "rabbitmq":
             message.redelivered = copy.deliveries > 1
         return message
@@ -73,6 +74,9 @@ class Server:
             if dead:
                 self.dead_letters.append(copy)
             others = any(other.message_id == copy.message_id for other in self.copies)
+            # A duplicate of a dead letter may be on its way out while a replay begins. The letter stands.
+            if self._world.history.jobs[copy.message_id].revivals > message.revivals:
+                others |= any(letter.message_id == copy.message_id for letter in self.dead_letters)
             self._world.history.removed(copy.message_id, others, dead)
 
     def redeliver(self, worker, message):

@@ -68,7 +68,7 @@ class Job:
     callbacks: defaultdict = field(default_factory=lambda: defaultdict(dict))
     #: Two replays at once: the later attempt cut short the follow-ups of the earlier one's failure.
     cut_short: int = 0
-    replayed: bool = False
+    revivals: int = 0
     result: object = None
     #: A write that was under way when its worker lost the lease has landed on the result.
     result_excused: bool = False
@@ -125,7 +125,7 @@ class History:
         elif entry.state is State.RUNNING and before and before.buried:
             self._replayed(job)
         elif entry.state is State.RUNNING and before and before.state is State.FAILED:
-            job.cut_short += job.replayed and bool(before.lease)
+            job.cut_short += bool(job.revivals and before.lease)
         elif entry.state in record.FINISHED and not (before and _outcome(before) == _outcome(entry)):
             self._ended(job, entry)
         job.settled |= not (entry.lease or entry.retrying)
@@ -133,7 +133,8 @@ class History:
     def _replayed(self, job):
         job.replays -= 1
         self.require(job.replays >= 0, FINAL, job, "is revived from the dead letters, but not by an operator")
-        job.tries, job.ended, job.settled, job.replayed = Counter(), set(), False, True
+        job.tries, job.ended, job.settled = Counter(), set(), False
+        job.revivals += 1
         for run in job.running:
             run.excused = True
 
