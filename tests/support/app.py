@@ -157,8 +157,11 @@ def declare_actors(broker, notes):
     def poison(name):
         os.kill(os.getpid(), signal.SIGKILL)  # With no note before it, which would let other threads run.
 
-    for fn in (succeeded, failed, exhausted, mark, bare_job, poison):
+    for fn in (succeeded, failed, exhausted, mark, bare_job):
         actor(fn)
+    # Dramatiq 1 keeps no order among fetched messages of one priority.
+    actor(bare_job, actor_name="later_job", priority=1)
+    actor(poison, priority=1)
     for fn in (job, async_job):
         callbacks = {"on_success": "succeeded", "on_failure": "failed"}
         actor(fn, store_results=True, throws=(Declined,), min_backoff=50, max_backoff=100, **callbacks)

@@ -19,7 +19,7 @@ def journal(fleet):
 def send_two(fleet):
     """Returns the first, which waits at the gate. The other, fetched with it, makes the queue busy."""
     first = fleet.send("first", GATE, [], actor="bare_job")
-    fleet.send("other", actor="bare_job")
+    fleet.send("other", actor="later_job")
     return first
 
 
@@ -39,7 +39,7 @@ def test_every_job_runs_once_and_is_settled_before_its_ack(fleet, gevent):
 def test_a_thread_moves_on_but_the_ack_and_its_next_job_wait_for_the_store(cut_off, fenced):
     fleet, proxy, through_proxy = cut_off
     first = fleet.send("first", GATE, actor="bare_job", max_stalls=0)
-    fleet.send("next", actor="bare_job", fenced=fenced)
+    fleet.send("next", actor="later_job", fenced=fenced)
     fleet.worker(threads=1, fence=through_proxy, note_acks=True, **BUSY)
     fleet.notes.wait("start", "first")
     proxy.silence()
@@ -114,7 +114,7 @@ def test_an_unfenced_job_that_kills_the_worker_does_not_take_the_last_completion
 def test_sigterm_puts_back_a_job_whose_completion_is_still_unconfirmed(cut_off):
     fleet, proxy, through_proxy = cut_off
     fleet.send("other", actor="bare_job", fenced=False)
-    first = fleet.send("first", GATE, actor="bare_job")
+    first = fleet.send("first", GATE, actor="later_job")
     worker = fleet.worker(threads=1, fence=through_proxy, note_acks=True, **BUSY)
     fleet.notes.wait("start", "first")
     proxy.silence()
