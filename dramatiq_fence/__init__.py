@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 from . import stores as _stores
 from .attempt import Attempt, current_attempt
 from .errors import IdempotencyConflict, JobStalled, LeaseLost, StoreError
-from .events import Event
 from .fence import Fence
-from .record import Record
+from .model.events import Event
+from .model.record import Record
 from .stores.memory import MemoryStore
 from .stores.sqlite import SQLiteStore
 

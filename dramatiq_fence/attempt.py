@@ -11,11 +11,11 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, cast, overload
 
-from . import outcome
-from .batcher import GaveUp
-from .delivery import CURRENT, Delivery, Phase
-from .identity import fingerprint
-from .transaction import Completion, open_transaction
+from .delivery.delivery import CURRENT, Delivery, Phase
+from .delivery.transaction import Completion, open_transaction
+from .ledger.batcher import GaveUp
+from .model import outcome
+from .model.identity import fingerprint
 
 if TYPE_CHECKING:
     from psycopg import AsyncConnection, Connection
@@ -77,8 +77,8 @@ class Attempt:
     def key(self) -> str:
         """32 hex digits, the same for every run and retry of the job: an idempotency key for a provider."""
         job = self._delivery.job
-        if self._entry.shared:
-            return fingerprint("key", self._entry.shared, self._entry.digest)
+        if self._entry.idempotency_pointer:
+            return fingerprint("key", self._entry.idempotency_pointer, self._entry.digest)
         return fingerprint("key", job.key, job.actor, "" if job.derived else self._entry.created)
 
     def check(self) -> None:
@@ -151,18 +151,18 @@ class Attempt:
     def _begin(self, name: str) -> bytes | None:
         """The recorded value, or None if the function is to be called."""
 
-        def patience(waited: float) -> bool:
-            return not self._guard.stopping and self._patience(waited)
+        def keep_waiting(waited: float) -> bool:
+            return not self._guard.stopping and self._keep_waiting(waited)
 
         with self._store_errors():
             if not self._loaded:
-                for label, stored in self._claim.recorded_steps(patience).items():
+                for label, stored in self._claim.recorded_steps(keep_waiting).items():
                     if stored != BEGUN:
                         self._recorded.setdefault(label, stored)
                 self._loaded = True
             if (data := self._recorded.get(step_label(name))) is not None:
                 return data
-            self._put(name, BEGUN, patience)
+            self._put(name, BEGUN, keep_waiting)
         self.check()
         return None
 
@@ -175,18 +175,18 @@ class Attempt:
         # The caller may be cancelled while this waits for the store, and try the step again.
         self._recorded[step_label(name)] = data
         with self._store_errors():
-            self._put(name, data, self._patience)
+            self._put(name, data, self._keep_waiting)
         if problem:
             raise _not_kept(name) from problem
         return data
 
-    def _patience(self, waited: float) -> bool:
+    def _keep_waiting(self, waited: float) -> bool:
         # Giving up interrupts the run, so a last attempt waits on through a shutdown.
         runtime = self._delivery.runtime
         return runtime.by_policy(waited) or (self._guard.spared and not runtime.runs_without_store)
 
-    def _put(self, name: str, data: bytes, patience: Callable[[float], bool]) -> None:
-        if not self._claim.offline and not self._claim.put_step(step_label(name), data, patience):
+    def _put(self, name: str, data: bytes, keep_waiting: Callable[[float], bool]) -> None:
+        if not self._claim.offline and not self._claim.put_step(step_label(name), data, keep_waiting):
             raise self._guard.interrupt()
 
     @contextmanager

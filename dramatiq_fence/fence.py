@@ -11,15 +11,17 @@ from typing import Any, Literal
 import dramatiq
 from dramatiq import Actor, Broker, Message, MessageProxy, Middleware, Worker
 
-from . import identity, ledger, options, renewer
 from .compat.actors import stop_event_loop
+from .delivery.runtime import Site
 from .errors import SettingError
-from .events import Events, Listener, logger
+from .lease import renewer
+from .ledger import records
 from .links.chain import Chain
-from .options import Duration
-from .outcome import public_record
-from .record import Record
-from .runtime import Site
+from .model import identity, options
+from .model.events import Events, Listener, logger
+from .model.options import Duration
+from .model.outcome import public_record
+from .model.record import Record
 from .stores import open_store
 
 
@@ -87,9 +89,9 @@ class Fence(Middleware):
             # A message that a worker has says which job it is. One that was only built leaves that to its id.
             key = identity.job_key(message) if hasattr(message, "options") else identity.id_key(message_id)
             if key == identity.id_key(message_id):
-                key, seen = ledger.find(session, message_id)
+                key, seen = records.find(session, message_id)
             else:
-                seen = ledger.Seen.of(session.get(key))
+                seen = records.Seen.of(session.get(key))
         return public_record(key, seen.entry) if seen.entry else None
 
     def _settle_on(self, broker: Broker) -> Site:

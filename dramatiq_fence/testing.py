@@ -11,13 +11,13 @@ from typing import Any, TypeVar, cast
 from dramatiq import Broker, Message, Worker, get_broker
 
 from .attempt import BEGUN, step_label
-from .batcher import Batcher, GaveUp, Patience
 from .compat.brokers import lineage
 from .compat.stub import InlineWorker
-from .delivery import CURRENT
-from .events import Event
+from .delivery.delivery import CURRENT
+from .delivery.runtime import Runtime
 from .fence import Fence
-from .runtime import Runtime
+from .ledger.batcher import Batcher, GaveUp, KeepWaiting
+from .model.events import Event
 from .stores.base import Session, Swapped, Write
 from .stores.memory import MemoryStore
 
@@ -53,12 +53,12 @@ class _InlineBatcher:
         self._session = session
         self.dead = False
 
-    def call(self, operation: Callable[[Session], T], patience: Patience | None = None) -> T:
+    def call(self, operation: Callable[[Session], T], keep_waiting: KeepWaiting | None = None) -> T:
         if self.dead:
             raise GaveUp("the worker has crashed")
         return operation(self._session)
 
-    def swap(self, write: Write, patience: Patience | None = None, *, lead: bool = False) -> Swapped:
+    def swap(self, write: Write, keep_waiting: KeepWaiting | None = None) -> Swapped:
         return self.call(lambda session: session.swap([write])[0])
 
     post = swap

@@ -6,9 +6,9 @@ from queue import SimpleQueue
 
 import pytest
 
-from dramatiq_fence.batcher import Batcher, GaveUp
 from dramatiq_fence.errors import StoreError
-from dramatiq_fence.events import Outage
+from dramatiq_fence.ledger.batcher import Batcher, GaveUp
+from dramatiq_fence.model.events import Outage
 from dramatiq_fence.stores.base import ABSENT, Write
 
 from .support.notes import wait_until
@@ -54,61 +54,31 @@ def batcher(session):
     batcher.close()
 
 
-@pytest.fixture
-def me():
-    return threading.current_thread().name
-
-
-@pytest.mark.parametrize("lead", [False, True])
-def test_only_a_leader_calls_the_store_itself(batcher, session, me, lead):
+def test_the_store_is_called_from_the_batchers_own_thread(batcher, session):
     session.end(None)
-    assert batcher.swap(write("a"), forever, lead=lead) is True
-    assert session.calls == [(me if lead else "fence-store", ["a"])]
+    assert batcher.swap(write("a"), forever) is True
+    assert session.calls == [("fence-store", ["a"])]
 
 
-def test_writes_that_come_during_a_leaders_call_share_the_next_in_their_order(batcher, session):
+def test_writes_that_come_during_a_call_share_the_next_in_their_order(batcher, session):
     with ThreadPoolExecutor(2) as pool:
-        first = pool.submit(batcher.swap, write("a"), forever, lead=True)
+        first = pool.submit(batcher.swap, write("a"), forever)
         wait_until(lambda: session.calls)
         posted = batcher.post(write("c"))
-        second = pool.submit(batcher.swap, write("b"), forever, lead=True)
+        second = pool.submit(batcher.swap, write("b"), forever)
         wait_until(lambda: len(batcher._waiting) == 2)
         session.end(None, None)
         assert first.result() is second.result() is posted.reply is True
     assert session.calls[1:] == [("fence-store", ["c", "b"])]
 
 
-def test_a_leaders_failed_call_is_repeated_for_it(batcher, session, me):
+def test_a_failed_call_is_repeated(batcher, session):
     session.end(StoreError(), StoreError(), None)
-    assert batcher.swap(write("a"), forever, lead=True) is True
-    assert [thread for thread, _ in session.calls] == [me, "fence-store", "fence-store"]
+    assert batcher.swap(write("a"), forever) is True
+    assert len(session.calls) == 3
 
 
-def test_nobody_leads_while_the_store_fails(batcher, session, me):
-    session.end(StoreError())
+def test_a_caller_can_give_up_on_a_call_that_hangs(batcher, session):
     with pytest.raises(GaveUp):
-        batcher.swap(write("a"), lambda _: len(session.calls) < 2)
-    batcher._turn = threading.Lock()  # As between two tries, when the connection is free.
-    with pytest.raises(GaveUp):
-        batcher.swap(write("b"), lambda _: False, lead=True)
+        batcher.swap(write("a"), lambda _: not session.calls)
     session.end(None)
-    assert me not in [thread for thread, _ in session.calls]
-
-
-def test_an_interrupt_in_a_leader_loses_no_other_write_and_leaves_no_reply_behind(batcher, session):
-    with batcher._turn:
-        other = batcher.post(write("a"))
-        session.end(KeyboardInterrupt(), None)
-        with pytest.raises(KeyboardInterrupt):
-            batcher._round_trip()
-    wait_until(lambda: other.reply)
-    assert session.closes == 1
-
-
-def test_a_leader_gives_up_if_the_worker_stopped_during_its_call(batcher, session):
-    with ThreadPoolExecutor(1) as pool:
-        leader = pool.submit(batcher.swap, write("a"), forever, lead=True)
-        wait_until(lambda: session.calls)
-        batcher.close()
-        session.end(None)
-        assert isinstance(leader.exception(), GaveUp)

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from dramatiq_fence.events import LEVELS
+from dramatiq_fence.model.events import LEVELS
 from tests.support.fleet import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

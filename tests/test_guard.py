@@ -5,7 +5,7 @@ import threading
 from contextlib import suppress
 
 from dramatiq_fence import LeaseLost
-from dramatiq_fence.guard import Guard
+from dramatiq_fence.lease.guard import Guard
 
 
 def test_no_interrupt_lands_outside_the_actor_however_it_races():

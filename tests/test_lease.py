@@ -2,15 +2,16 @@
 
 import pytest
 
-from dramatiq_fence import MemoryStore, StoreError, rules
-from dramatiq_fence.batcher import Batcher
-from dramatiq_fence.claim import Claim
-from dramatiq_fence.events import Outage
-from dramatiq_fence.identity import Job
-from dramatiq_fence.lease import Lease
-from dramatiq_fence.ledger import NOTHING, Ledger, Seen
-from dramatiq_fence.record import State
-from dramatiq_fence.watchdog import Watchdog
+from dramatiq_fence import MemoryStore, StoreError
+from dramatiq_fence.lease.claim import Claim
+from dramatiq_fence.lease.lease import Lease
+from dramatiq_fence.lease.watchdog import Watchdog
+from dramatiq_fence.ledger.batcher import Batcher
+from dramatiq_fence.ledger.records import NOTHING, Ledger, Seen
+from dramatiq_fence.model import rules
+from dramatiq_fence.model.events import Outage
+from dramatiq_fence.model.identity import Job
+from dramatiq_fence.model.record import State
 
 TTL = 60
 

@@ -7,8 +7,8 @@ from dramatiq import Message
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from dramatiq_fence import identity, outcome
-from dramatiq_fence.record import Entry, PastRun, Pointer, State, decode, encode
+from dramatiq_fence.model import identity, outcome
+from dramatiq_fence.model.record import Entry, PastRun, Pointer, State, decode, encode
 
 seeded = settings(derandomize=True, database=None, deadline=None)
 
@@ -16,7 +16,15 @@ ID = "7f3c2a10-5b1e-4c8d-9a6f-0123456789ab"
 ERROR = {"module": "builtins", "type": "ValueError", "text": "n\xe9\n", "attributes": {"code": 402}}
 JOB = Entry(State.RUNNING, actor="charge", created=1700000000000, digest="0123456789ab", token=2)
 HELD = JOB._replace(
-    lease="L", run="R", holder="H", ttl=60000, worker="w:1", started=17, origin="O", seen=("S",), keep=5000
+    lease="L",
+    run="R",
+    holder="H",
+    ttl=60000,
+    worker="w:1",
+    started=17,
+    origin="O",
+    seen=("S",),
+    record_ttl=5000,
 )
 LOST = (PastRun(token=1, attempt=0, worker="w:1", started=16, end="lost"),)
 
@@ -32,7 +40,7 @@ GOLDEN = {
         b'"R","H",60000,"w:1",17,false,true,"O",["S"],5000]',
     ),
     "waiting": (
-        HELD._replace(state=State.WAITING, queued=True, message_id="order-1", shared="k.1"),
+        HELD._replace(state=State.WAITING, queued=True, message_id="order-1", idempotency_pointer="k.1"),
         b'1["w","charge",1700000000000,"0123456789ab",2,"order-1",0,0,[],"","k.1","L","R","H",'
         b'60000,"w:1",17,false,true,"O",["S"],5000]',
     ),
@@ -50,7 +58,7 @@ GOLDEN = {
         b'1["c","charge",1700000000000,"0123456789ab",2]\n0\n?',
     ),
     "failed": (
-        JOB._replace(state=State.FAILED, attempt=3, keep=5000, error=ERROR, retrying=True),
+        JOB._replace(state=State.FAILED, attempt=3, record_ttl=5000, error=ERROR, retrying=True),
         b'1["f","charge",1700000000000,"0123456789ab",2,"",3,0,[],"","","","","",0,"",0,false,'
         b'false,"",[],5000,{"module":"builtins","type":"ValueError","text":"n\\u00e9\\n",'
         b'"attributes":{"code":402}},false,false,false,true]',
@@ -61,7 +69,14 @@ GOLDEN = {
         b'17,false,false,"O",["S"],5000,null,true]',
     ),
     "stalled": (
-        JOB._replace(state=State.STALLED, run="R", keep=5000, doomed=True, buried=("", "a.b"), body=b"{}"),
+        JOB._replace(
+            state=State.STALLED,
+            run="R",
+            record_ttl=5000,
+            marked_failed=True,
+            dead_letters=("", "a.b"),
+            body=b"{}",
+        ),
         b'1["s","charge",1700000000000,"0123456789ab",2,"",0,0,[],"","","","R","",0,"",0,false,'
         b'false,"",[],5000,null,false,true,false,false,["","a.b"]]\n2\n{}',
     ),
@@ -150,9 +165,9 @@ entries = st.fixed_dictionaries(REQUIRED, optional=OPTIONAL).map(lambda fields: 
 @given(entries)
 @example(HELD._replace(actor="a\n1\n\ud800", body=b"\n2\n", result=b"\n\xff"))
 def test_record_survives_a_round_trip(entry):
-    if entry.state is State.COMPLETED and not (entry.lease or entry.buried):
+    if entry.state is State.COMPLETED and not (entry.lease or entry.dead_letters):
         # A settled completion leaves out what only a later write would need.
-        unused = ("keep", "error", "skipped", "doomed", "counted", "retrying")
+        unused = ("record_ttl", "error", "skipped", "marked_failed", "counted", "retrying")
         assert decode(encode(entry)) == entry._replace(**{name: getattr(JOB, name) for name in unused})
     else:
         assert decode(encode(entry)) == entry

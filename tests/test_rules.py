@@ -2,11 +2,11 @@
 
 import pytest
 
-from dramatiq_fence import rules
-from dramatiq_fence.identity import Job
-from dramatiq_fence.outcome import NOT_KEPT
-from dramatiq_fence.record import Pointer, State
-from dramatiq_fence.rules import Action, Claimant, Policy, Sharing
+from dramatiq_fence.model import rules
+from dramatiq_fence.model.identity import Job
+from dramatiq_fence.model.outcome import NOT_KEPT
+from dramatiq_fence.model.record import Pointer, State
+from dramatiq_fence.model.rules import Action, Claimant, KeyVerdict, Policy
 
 JOB = Job("key", "key", "charge", created=1000, digest="a" * 32, copy_id="sent", body=b"body")
 RETRY = JOB._replace(attempt=1, nonce="retry", copy_id="retried")
@@ -39,8 +39,8 @@ STOPPED = rules.finish(RUNNING, ended(RUNNING, State.STOPPED))
 STALLED = decide(LAST, holder_gone=True).entry
 SETTLED = rules.settle(COMPLETED, "first")
 RETRYING = rules.settle(FAILED, "first", retrying=True)
-DEAD = rules.settle(FAILED, "first", buried="")
-REPORTED = rules.settle(STALLED, "second", buried="copy")
+DEAD = rules.settle(FAILED, "first", dead_letter="")
+REPORTED = rules.settle(STALLED, "second", dead_letter="copy")
 GONE = {"holder_gone": True}
 
 
@@ -54,7 +54,7 @@ def table(names, **rows):
     earlier_attempt_failed=(FAILED, RETRY, {}, 2, 0),
     earlier_attempt_failed_and_settled=(RETRYING, RETRY, {}, 2, 0),
     retry_keeps_the_stalls=(RETRYING._replace(stalls=2), RETRY, {}, 2, 2),
-    retry_of_a_message_marked_as_failed=(RETRYING._replace(buried=("",)), RETRY, {}, 2, 0),
+    retry_of_a_message_marked_as_failed=(RETRYING._replace(dead_letters=("",)), RETRY, {}, 2, 0),
     lease_expired=(RUNNING, COPY, GONE, 2, 1),
     rescued=(rules.rescue(RUNNING, "lease-3", 1000), COPY, {}, 2, 1),
     given_up_after_an_interrupt=(INTERRUPTED, COPY, {}, 2, 1),
@@ -65,7 +65,7 @@ def test_delivery_runs(entry, job, facts, token, stalls):
     action, after, _ = decide(entry, job, **facts)
     assert (action, after.state, after.token, after.stalls) == (Action.RUN, State.RUNNING, token, stalls)
     assert (after.run, after.holder, after.lease, after.ttl) == ("second", "second", "lease-2", 2000)
-    assert (after.attempt, after.body, after.queued, after.buried) == (job.attempt, b"body", False, ())
+    assert (after.attempt, after.body, after.queued, after.dead_letters) == (job.attempt, b"body", False, ())
 
 
 @table(
@@ -100,13 +100,13 @@ def test_delivery_is_acked_and_nothing_is_written(entry, job, holder_gone):
 @table("entry", completed=COMPLETED, failed=FAILED, stopped=STOPPED, stalled=STALLED._replace(holder="third"))
 def test_unsettled_outcome_of_a_lost_holder_is_replayed_unchanged(entry):
     action, after, _ = decide(entry, **GONE)
-    assert (action, after.holder, after.lease) == (Action.REPLAY, "second", "lease-2")
+    assert (action, after.holder, after.lease) == (Action.RESUME_FOLLOW_UPS, "second", "lease-2")
     assert after._replace(holder=entry.holder, lease=entry.lease, ttl=entry.ttl, seen=entry.seen) == entry
 
 
 def test_lost_last_attempt_is_condemned():
     action, after, _ = decide(LAST, **GONE)
-    assert (action, after.state, after.doomed) == (Action.CONDEMN, State.STALLED, True)
+    assert (action, after.state, after.marked_failed) == (Action.CONDEMN, State.STALLED, True)
     assert (after.token, after.stalls, after.run, after.holder) == (1, 1, "first", "second")
     assert (after.error["type"], after.error["text"]) == (
         "JobStalled",
@@ -138,7 +138,11 @@ def test_replayed_job_has_follow_ups_of_its_own():
     assert decide(DEAD, JOB._replace(copy_id="replayed")).entry.origin != RUNNING.origin
 
 
-@table("entry, action", run=(RUNNING, Action.RUN), report=(STALLED._replace(holder="first"), Action.REPLAY))
+@table(
+    "entry, action",
+    run=(RUNNING, Action.RUN),
+    report=(STALLED._replace(holder="first"), Action.RESUME_FOLLOW_UPS),
+)
 def test_own_claim_whose_reply_was_lost_is_no_stall(entry, action):
     assert rules.decide(rules.rescue(entry, "lease-3", 1000), JOB, POLICY, FIRST) == (
         action,
@@ -154,23 +158,23 @@ def test_own_claim_whose_reply_was_lost_is_no_stall(entry, action):
     original_sent_again=("n", {}, Action.RUN),
     dead_letter_that_was_delayed=("n.a", {"nonce": "n.a"}, Action.RUN),
     sent_again_with_a_delay=("n.a", {"nonce": "a.b"}, Action.RUN),
-    flagged_as_redelivered=("", {"redelivered": True}, Action.BURY),
-    same_stored_copy=("", {"copy_id": "sent"}, Action.BURY),
-    another_copy_of_ours=("n", {"nonce": "m"}, Action.BURY),
-    moved_out_of_the_delay_queue_twice=("n.a", {"nonce": "n.b"}, Action.BURY),
-    original_moved_twice=(".a", {"nonce": ".b"}, Action.BURY),
-    duplicate_of_a_later_attempt=("n", {"nonce": "m", "attempt": 1}, Action.BURY),
+    flagged_as_redelivered=("", {"redelivered": True}, Action.DEAD_LETTER),
+    same_stored_copy=("", {"copy_id": "sent"}, Action.DEAD_LETTER),
+    another_copy_of_ours=("n", {"nonce": "m"}, Action.DEAD_LETTER),
+    moved_out_of_the_delay_queue_twice=("n.a", {"nonce": "n.b"}, Action.DEAD_LETTER),
+    original_moved_twice=(".a", {"nonce": ".b"}, Action.DEAD_LETTER),
+    duplicate_of_a_later_attempt=("n", {"nonce": "m", "attempt": 1}, Action.DEAD_LETTER),
 )
 def test_dead_lettered_job_runs_only_when_an_operator_sent_it(buried, delivery, action):
     job = JOB._replace(**{"copy_id": "new", **delivery})
-    assert decide(DEAD._replace(buried=(buried,)), job).action is action
+    assert decide(DEAD._replace(dead_letters=(buried,)), job).action is action
 
 
 def test_delivery_whose_own_claim_was_condemned_is_no_replay():
     job = JOB._replace(copy_id="")
     stalled = decide(claimed(job, max_retries=0), **GONE).entry
-    reported = rules.settle(stalled, "second", buried="copy")
-    assert rules.decide(reported, job, POLICY, FIRST).action is Action.BURY
+    reported = rules.settle(stalled, "second", dead_letter="copy")
+    assert rules.decide(reported, job, POLICY, FIRST).action is Action.DEAD_LETTER
 
 
 def test_duplicate_is_not_buried_if_the_dead_letter_is_known_to_be_there():
@@ -179,7 +183,7 @@ def test_duplicate_is_not_buried_if_the_dead_letter_is_known_to_be_there():
 
 def test_buried_duplicate_can_be_replayed_but_not_redelivered():
     entry = decide(DEAD).entry
-    assert decide(entry).action is Action.BURY
+    assert decide(entry).action is Action.DEAD_LETTER
     assert decide(entry, COPY._replace(copy_id="replayed")).action is Action.RUN
 
 
@@ -188,7 +192,11 @@ def test_record_remembers_the_first_copy_and_the_latest():
     for number in range(100):
         entry = decide(entry, JOB._replace(nonce=f"n{number}", copy_id=f"c{number}")).entry
     assert (len(entry.seen), entry.seen[0], entry.seen[-1]) == (rules.MEMORY, "sent", "c99")
-    assert (len(entry.buried), entry.buried[0], entry.buried[-1]) == (rules.MEMORY, "", "n99")
+    assert (len(entry.dead_letters), entry.dead_letters[0], entry.dead_letters[-1]) == (
+        rules.MEMORY,
+        "",
+        "n99",
+    )
 
 
 @table(
@@ -267,7 +275,7 @@ def test_finish_is_accepted_while_no_newer_run_was_granted(entry, state):
     after = rules.finish(entry, done)
     assert (after.state, after.result, after.error, after.holder) == (state, done.result, done.error, "first")
     assert after.lease
-    assert not after.buried
+    assert not after.dead_letters
 
 
 @table(
@@ -320,7 +328,7 @@ def test_journal_finishes_only_its_own_run_and_only_once():
 @table("entry", completed=SETTLED, retrying=RETRYING, dead=DEAD)
 def test_settled_record_drops_its_lease_and_body(entry):
     assert (entry.lease, entry.holder, entry.run, entry.body) == ("", "", "", b"")
-    assert (entry.token, entry.keep) == (1, 5000)
+    assert (entry.token, entry.record_ttl) == (1, 5000)
 
 
 def test_settled_stall_keeps_its_run_and_body():
@@ -328,40 +336,44 @@ def test_settled_stall_keeps_its_run_and_body():
 
 
 def test_failed_record_outlives_its_retry_or_dead_letter():
-    assert rules.settle(FAILED, "first", retrying=True, outlive=700).keep == 5700
+    assert rules.settle(FAILED, "first", retrying=True, outlive=700).record_ttl == 5700
 
 
 @pytest.mark.parametrize(
     ("size", "shared", "kept"), [(1024, "", True), (1025, "", False), (1025, "k.1", True)]
 )
 def test_settled_record_keeps_a_large_result_only_for_an_idempotency_key(size, shared, kept):
-    entry = COMPLETED._replace(result=b"=" * size, shared=shared)
+    entry = COMPLETED._replace(result=b"=" * size, idempotency_pointer=shared)
     assert rules.settle(entry, "first").result == (entry.result if kept else NOT_KEPT)
 
 
 @table(
     "owner, same_arguments, other_arguments",
-    running=(RUNNING, Sharing.WAIT, Sharing.CONFLICT),
-    completed_but_unsettled=(COMPLETED, Sharing.WAIT, Sharing.CONFLICT),
-    waiting_for_its_retry=(RETRYING, Sharing.WAIT, Sharing.CONFLICT),
-    completed=(SETTLED, Sharing.REUSE, Sharing.CONFLICT),
-    failed_for_good=(DEAD, Sharing.TAKE, Sharing.TAKE),
-    stalled=(REPORTED, Sharing.TAKE, Sharing.TAKE),
-    skipped=(rules.settle(STOPPED, "first"), Sharing.TAKE, Sharing.TAKE),
-    completed_but_dead_lettered=(rules.settle(COMPLETED, "first", buried=""), Sharing.TAKE, Sharing.TAKE),
+    running=(RUNNING, KeyVerdict.WAIT, KeyVerdict.CONFLICT),
+    completed_but_unsettled=(COMPLETED, KeyVerdict.WAIT, KeyVerdict.CONFLICT),
+    waiting_for_its_retry=(RETRYING, KeyVerdict.WAIT, KeyVerdict.CONFLICT),
+    completed=(SETTLED, KeyVerdict.REUSE, KeyVerdict.CONFLICT),
+    failed_for_good=(DEAD, KeyVerdict.TAKE, KeyVerdict.TAKE),
+    stalled=(REPORTED, KeyVerdict.TAKE, KeyVerdict.TAKE),
+    skipped=(rules.settle(STOPPED, "first"), KeyVerdict.TAKE, KeyVerdict.TAKE),
+    completed_but_dead_lettered=(
+        rules.settle(COMPLETED, "first", dead_letter=""),
+        KeyVerdict.TAKE,
+        KeyVerdict.TAKE,
+    ),
 )
 def test_second_send_of_an_idempotency_key_goes_by_the_first(owner, same_arguments, other_arguments):
-    owner = owner._replace(shared="k.1")
-    assert rules.share(Pointer("other", JOB.digest), owner, JOB, "k.1") is same_arguments
-    assert rules.share(Pointer("other", "b" * 32), owner, JOB, "k.1") is other_arguments
+    owner = owner._replace(idempotency_pointer="k.1")
+    assert rules.judge_key(Pointer("other", JOB.digest), owner, JOB, "k.1") is same_arguments
+    assert rules.judge_key(Pointer("other", "b" * 32), owner, JOB, "k.1") is other_arguments
 
 
 @table(
     "pointer, owner",
     unused=(None, None),
-    its_own=(Pointer(JOB.key, JOB.digest), RUNNING._replace(shared="k.1")),
+    its_own=(Pointer(JOB.key, JOB.digest), RUNNING._replace(idempotency_pointer="k.1")),
     owner_has_expired=(Pointer("other", JOB.digest), None),
     owners_id_was_reused=(Pointer("other", JOB.digest), RUNNING),
 )
 def test_idempotency_key_that_no_other_job_has_is_taken(pointer, owner):
-    assert rules.share(pointer, owner, JOB, "k.1") is Sharing.TAKE
+    assert rules.judge_key(pointer, owner, JOB, "k.1") is KeyVerdict.TAKE

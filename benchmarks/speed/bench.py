@@ -9,7 +9,7 @@ from pathlib import Path
 
 import redis
 
-from dramatiq_fence.identity import random_hex
+from dramatiq_fence.model.identity import random_hex
 from dramatiq_fence.stores.base import ANY, VERSION_LENGTH, Write
 from tests.support.fleet import Fleet
 from tests.support.notes import wait_until

@@ -11,9 +11,9 @@ from contextlib import closing, suppress
 
 from dramatiq import Message
 
-from dramatiq_fence import identity, rules
-from dramatiq_fence.ledger import entry_write
-from dramatiq_fence.record import State
+from dramatiq_fence.ledger.records import entry_write
+from dramatiq_fence.model import identity, rules
+from dramatiq_fence.model.record import State
 from dramatiq_fence.stores import open_store
 from dramatiq_fence.stores.base import ABSENT
 

@@ -14,9 +14,9 @@ from functools import cached_property
 from dramatiq.cli import import_broker
 
 from ..compat.brokers import lineage
+from ..delivery.runtime import Site
 from ..errors import StoreError
 from ..fence import Fence
-from ..runtime import Site
 from ..stores.base import Session
 from ..stores.memory import MemoryStore
 from .exits import BadApp, Unavailable, cause

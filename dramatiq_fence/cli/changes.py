@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from .. import identity
-from ..ledger import Seen
-from ..record import State
-from ..rules import Action
+from ..ledger.records import Seen
+from ..model import identity
+from ..model.record import State
+from ..model.rules import Action
 from ..stores.base import VERSION_LENGTH, Session, Write
 from .app import App
 from .exits import Refused, Unavailable
@@ -25,18 +25,20 @@ def _refuse_if_held(found: Found) -> None:
 
 
 def retry(app: App, found: Found) -> None:
-    """Writes nothing to the store: the worker that gets the message treats it as a replayed dead letter."""
+    """Writes nothing to the store: the worker that gets the message treats it as a resent dead letter."""
     _refuse_if_held(found)
     entry = found.seen.entry
     if found.standing != "settled":
         raise Refused("The job is not settled, and a worker will see to it. It needs no retry.")
     if entry is None or entry.state is not State.STALLED:
-        hint = "Send its dead letter again" if entry and entry.buried else "To run it, send a new message"
+        hint = (
+            "Send its dead letter again" if entry and entry.dead_letters else "To run it, send a new message"
+        )
         raise Refused(f"The job is {found.summary['state']}, and only a stalled one can be retried. {hint}.")
     message = kept_message(entry)
     if message is None:
         raise Refused("The job's message was not kept, or cannot be decoded. Send its dead letter again.")
-    # With these it would be a copy of ours: never a replay, and hidden from other middleware.
+    # With these it would be a copy of ours: never a resend, and hidden from other middleware.
     for option in (identity.NONCE, identity.DEFERRALS, "redis_message_id"):
         message.options.pop(option, None)
     job = identity.describe(message)
@@ -54,7 +56,7 @@ def forget(session: Session, found: Found, *, force: bool) -> None:
     if found.standing != "settled" and not force:
         raise Refused(UNSETTLED)
     entry = found.seen.entry
-    keys = [identity.alias_key(entry.message_id or found.key), entry.shared] if entry else []
+    keys = [identity.alias_key(entry.message_id or found.key), entry.idempotency_pointer] if entry else []
     # Read before the record goes: a run that starts right after writes them anew, and those have to stay.
     pointers = {key: Seen.of(session.get(key)) for key in keys if key}
     if session.swap([_deletion(found.key, found.seen)])[0] is not True:

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 import click
 
-from .. import ledger
+from ..ledger import records
 from . import changes, reports, text
 from .app import App
 from .doctor import examine
@@ -132,7 +132,7 @@ def forget(app: App, job_id: str, force: bool, as_json: bool) -> None:
         found = reports.find(app, session, job_id)
         changes.forget(session, found, force=force)
         _report(as_json, found.summary, [f"Forgot {job_id}. Any copy of its message will now run."])
-        if ledger.find(session, job_id)[1].entry:
+        if records.find(session, job_id)[1].entry:
             click.echo("Another job with this message id still has its record.", err=True)
 
 

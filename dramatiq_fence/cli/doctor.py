@@ -8,7 +8,7 @@ from typing import Any
 
 from ..compat import brokers
 from ..errors import IncompatibleStore, StoreError
-from ..stores.base import Finding
+from ..model.events import Finding
 from .app import App
 from .exits import Unavailable
 

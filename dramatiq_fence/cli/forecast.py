@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from .. import rules
-from ..identity import Job
-from ..options import Settings
-from ..record import Entry, State
-from ..rules import Action, Decision
+from ..model import rules
+from ..model.identity import Job
+from ..model.options import Settings
+from ..model.record import Entry, State
+from ..model.rules import Action, Decision
 from .reports import Found, Report, is_live
 
 ACTIONS = {
     Action.RUN: "run",
     Action.DEFER: "defer",
-    Action.REPLAY: "follow_up",
+    Action.RESUME_FOLLOW_UPS: "follow_up",
     Action.CONDEMN: "stall",
     Action.ACK: "ack",
-    Action.BURY: "dead_letter",
+    Action.DEAD_LETTER: "dead_letter",
 }
 
 
@@ -54,11 +54,11 @@ def _why(decision: Decision, entry: Entry) -> str:
             return f"Run {entry.token} did not end, and restarts are left. One stall is counted."
         case Action.DEFER, _:
             return "A worker with a live lease holds the job."
-        case Action.REPLAY, _:
+        case Action.RESUME_FOLLOW_UPS, _:
             return "The run has ended and its follow-ups have not. They are done without running it again."
         case Action.CONDEMN, _:
             return "Its last attempt was lost, so it fails with JobStalled."
-        case Action.BURY, _:
+        case Action.DEAD_LETTER, _:
             return "It was dead-lettered. It does not run, and the dead-letter queue keeps a copy."
         case _:
             return f"This attempt is {entry.state.label} and settled, so it does not run again."

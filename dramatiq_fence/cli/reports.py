@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 
 from dramatiq import Message
 
-from .. import identity, ledger, outcome
 from ..attempt import BEGUN
-from ..ledger import Seen
-from ..record import Entry, PastRun, State
+from ..ledger import records
+from ..ledger.records import Seen
+from ..model import identity, outcome
+from ..model.record import Entry, PastRun, State
 from ..stores.base import ABSENT, Session
 from .app import App
 from .exits import NotFound
@@ -53,7 +54,7 @@ class Found(NamedTuple):
             "actor_name": entry.actor if entry else None,
             "state": entry.state.label if entry else UNREADABLE,
             "standing": self.standing,
-            "dead_lettered": bool(entry.buried) if entry else None,
+            "dead_lettered": bool(entry.dead_letters) if entry else None,
             "attempt": entry.attempt if entry else None,
             "token": entry.token if entry else None,
             "stalls": entry.stalls if entry else None,
@@ -61,7 +62,7 @@ class Found(NamedTuple):
 
 
 def find(app: App, session: Session, job_id: str) -> Found:
-    key, seen = ledger.find(session, job_id)
+    key, seen = records.find(session, job_id)
     if seen.version == ABSENT and re.fullmatch("[0-9a-f]{32}", job_id):
         key, seen = job_id, Seen.of(session.get(job_id))
     if seen.version == ABSENT:

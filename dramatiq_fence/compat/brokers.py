@@ -11,10 +11,8 @@ from dramatiq import Broker, MessageProxy
 from dramatiq.errors import ConnectionClosed
 
 from ..errors import SettingError
-from ..identity import fingerprint
-from ..stores import CHOICES, open_store
-from ..stores.base import Finding, Store
-from ..stores.memory import MemoryStore
+from ..model.events import Finding
+from ..model.identity import fingerprint
 
 WEEK = 7 * 86_400_000
 #: Errors after which the same write may well succeed, by package and class name.
@@ -81,14 +79,6 @@ def copy_id(message: MessageProxy) -> str:
     """The broker's id for the stored copy: the same on a redelivery, new on each enqueue."""
     sqs = vars(message).get("_sqs_message")
     return str(sqs.message_id if sqs else message._message.options.get("redis_message_id", ""))
-
-
-def default_store(broker: Any) -> Store:
-    if is_redis(broker):
-        return open_store(broker.client)
-    if ("dramatiq", "StubBroker") in lineage(broker):
-        return MemoryStore()
-    raise SettingError(f"Fence needs a store with a {type(broker).__name__}. Pass one of {CHOICES}.")
 
 
 def namespace(broker: Any, given: str | None) -> str:

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 from dramatiq import Broker, Consumer, MessageProxy
 from dramatiq.errors import ConnectionClosed
 
-from ..events import logger
+from ..model.events import logger
 from . import brokers
 from .acks import Acks, fetched_key
 

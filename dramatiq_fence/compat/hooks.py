@@ -22,7 +22,7 @@ from dramatiq.middleware import (
     TimeLimit,
 )
 
-from ..identity import GROUP, WORKFLOW
+from ..model.identity import GROUP, WORKFLOW
 from .brokers import lineage
 
 

@@ -7,7 +7,7 @@ import threading
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, NamedTuple
 
-from ..events import LEVELS, Event, logger
+from ..model.events import LEVELS, Event, logger
 
 if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry, Counter, Histogram

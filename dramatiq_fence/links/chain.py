@@ -11,14 +11,14 @@ from typing import Any
 
 from dramatiq import Message, MessageProxy
 
-from .. import identity, options
-from ..batcher import GaveUp
 from ..compat.consumers import Consumers, ack_later, hold_ack
 from ..compat.hooks import Hooks, Role
-from ..delivery import CURRENT, Delivery, Phase
+from ..delivery.delivery import CURRENT, Delivery, Phase
+from ..delivery.runtime import Runtime, Site
 from ..errors import SettingError
-from ..events import logger
-from ..runtime import Runtime, Site
+from ..ledger.batcher import GaveUp
+from ..model import identity, options
+from ..model.events import logger
 from .lease_renewal import LeaseRenewal
 from .record_check import RecordCheck
 from .stall_suppression import StallSuppression
@@ -60,7 +60,7 @@ class Chain:
             return False
         if runtime.lease.live_term() and "lease" not in runtime.outage.failing:
             return False
-        runtime.courier.send_ours(message._message, delay=min(runtime.settings.lease_ttl // 4, 1000))
+        runtime.sender.send_ours(message._message, delay=min(runtime.settings.lease_ttl // 4, 1000))
         return True
 
     def may_ack(self, message: MessageProxy) -> bool:

@@ -9,8 +9,8 @@ from typing import Any
 from dramatiq import Actor, Broker, MessageProxy, Middleware, Worker
 
 from ..compat import actors
-from ..delivery import CURRENT, Delivery, Phase
-from ..runtime import Runtime
+from ..delivery.delivery import CURRENT, Delivery, Phase
+from ..delivery.runtime import Runtime
 
 
 class LeaseRenewal(Middleware):

@@ -9,17 +9,17 @@ from typing import Any
 
 from dramatiq import Broker, MessageProxy, Middleware
 
-from .. import rules
-from ..admission import Admission
-from ..batcher import TICK, GaveUp
 from ..compat.consumers import can_ack_later
 from ..compat.hooks import is_expected
-from ..delivery import Delivery, Phase
+from ..delivery.admission import Admission
+from ..delivery.delivery import Delivery, Phase
+from ..delivery.follow_ups import FollowUps
 from ..errors import IdempotencyConflict
-from ..follow_ups import FollowUps
-from ..outcome import NOT_KEPT, Ending, pack_error, pack_result
-from ..record import Entry, State
-from ..rules import Action, Sharing
+from ..ledger.batcher import TICK, GaveUp
+from ..model import rules
+from ..model.outcome import NOT_KEPT, Ending, pack_error, pack_result
+from ..model.record import Entry, State
+from ..model.rules import Action, KeyVerdict
 
 RUN_AGAIN = "To run it again, send a new message, or this one with a new message_id."
 
@@ -43,9 +43,9 @@ class RecordCheck(Middleware):
             self._start(delivery, admission)
         elif action is Action.DEFER:
             self._defer(delivery, found, rejected or admission.held_back or "held")
-        elif action in (Action.ACK, Action.BURY):
+        elif action in (Action.ACK, Action.DEAD_LETTER):
             delivery.emit("job_already_completed", found, source="store", detail=RUN_AGAIN)
-            delivery.dead = action is Action.BURY
+            delivery.dead = action is Action.DEAD_LETTER
             delivery.enter(Phase.DONE)
         elif delivery.held.entry.state is State.STALLED:
             delivery.enter(Phase.CONDEMNED)
@@ -60,30 +60,34 @@ class RecordCheck(Middleware):
 
     def _start(self, delivery: Delivery, admission: Admission) -> None:
         delivery.runtime.finisher.await_record()
-        verdict, owner = admission.share() if delivery.held.entry.shared else (Sharing.TAKE, None)
+        verdict, owner = (
+            admission.share() if delivery.held.entry.idempotency_pointer else (KeyVerdict.TAKE, None)
+        )
         # The claim may have waited for the store for longer than the lease that it names.
-        if verdict is Sharing.WAIT or not delivery.await_cover(delivery.runtime.until_shutdown):
+        if verdict is KeyVerdict.WAIT or not delivery.await_cover(delivery.runtime.until_shutdown):
             give_up = partial(rules.give_up, delivery=delivery.id, state=State.WAITING)
             delivery.held.closed = True
             delivery.held.update(give_up, delivery.runtime.until_shutdown)
-            self._defer(delivery, owner, "idempotency-key" if verdict is Sharing.WAIT else "held")
+            self._defer(delivery, owner, "idempotency-key" if verdict is KeyVerdict.WAIT else "held")
             return
 
         entry, key = delivery.held.entry, delivery.idempotency_key[:200]
-        if verdict is Sharing.CONFLICT:
+        if verdict is KeyVerdict.CONFLICT:
             delivery.refusal = IdempotencyConflict(
                 f"the idempotency key {key!r} is in use with other arguments"
             )
-        elif verdict is Sharing.REUSE and owner and owner.result == NOT_KEPT:
+        elif verdict is KeyVerdict.REUSE and owner and owner.result == NOT_KEPT:
             delivery.refusal = IdempotencyConflict(
                 f"the job with the idempotency key {key!r} completed, but its result could not be recorded"
             )
         if error := delivery.refusal:
             delivery.emit("job_refused", entry, detail=f"{type(error).__name__}, so it is dead-lettered.")
-            done = entry._replace(state=State.STOPPED, error=pack_error(error), doomed=True, shared="")
-        elif verdict is Sharing.REUSE and owner:
+            done = entry._replace(
+                state=State.STOPPED, error=pack_error(error), marked_failed=True, idempotency_pointer=""
+            )
+        elif verdict is KeyVerdict.REUSE and owner:
             delivery.emit("job_already_completed", owner, source="store", reason="idempotency-key")
-            done = entry._replace(state=State.COMPLETED, result=owner.result, shared="")
+            done = entry._replace(state=State.COMPLETED, result=owner.result, idempotency_pointer="")
         else:
             delivery.held.guard.resume()
             delivery.enter(Phase.RUNNING)
@@ -137,7 +141,7 @@ class RecordCheck(Middleware):
         if not (claim.covered and claim.entry.state is State.RUNNING and delivery.ending):
             return False
         claim.closed = True
-        runtime.ledger.alias(delivery.job, done.keep)
+        runtime.ledger.alias(delivery.job, done.record_ttl)
         delivery.posted = claim.post(partial(rules.finish_and_settle, done=done))
         if delivery.posted:
             delivery.enter(Phase.POSTED)
@@ -156,7 +160,7 @@ class RecordCheck(Middleware):
             late |= entry.state is State.STALLED
             return (rules.finish_and_settle if at_once else rules.finish)(entry, done)
 
-        def patience(waited: float) -> bool:
+        def keep_waiting(waited: float) -> bool:
             nonlocal journaled
             if not journaled:
                 journaled = True
@@ -164,15 +168,15 @@ class RecordCheck(Middleware):
             return runtime.by_policy(waited)
 
         if delivery.posted:
-            patience(TICK)  # It has had its time, so it goes to the journal now.
+            keep_waiting(TICK)  # It has had its time, so it goes to the journal now.
         elif at_once and not claim.offline:
             claim.closed = True
-            runtime.ledger.alias(delivery.job, done.keep)
+            runtime.ledger.alias(delivery.job, done.record_ttl)
         waited = 0.0
-        while not (recorded := delivery.write(rule, patience)) and rules.awaits_report(
+        while not (recorded := delivery.write(rule, keep_waiting)) and rules.awaits_report(
             claim.seen.entry, done
         ):
-            if not patience(waited := waited + TICK) and not runtime.runs_without_store:
+            if not keep_waiting(waited := waited + TICK) and not runtime.runs_without_store:
                 raise GaveUp("the report of the stall is not settled")
             time.sleep(TICK)
             claim.refresh(runtime.until_shutdown)
@@ -186,7 +190,9 @@ class RecordCheck(Middleware):
 def _settles_at_once(delivery: Delivery, done: Entry) -> bool:
     """With nothing to follow, one write finishes and settles."""
     return done.state is State.COMPLETED and not (
-        done.doomed or done.shared or delivery.hooks.success_has_follow_ups(delivery.actor, delivery.message)
+        done.marked_failed
+        or done.idempotency_pointer
+        or delivery.hooks.success_has_follow_ups(delivery.actor, delivery.message)
     )
 
 
@@ -201,9 +207,9 @@ def _concluded(delivery: Delivery, ending: Ending) -> Entry:
     if ending.exception is not None:
         state = State.STOPPED if is_expected(delivery.actor, message, ending.exception) else State.FAILED
         return entry._replace(
-            state=state, error=pack_error(ending.exception), doomed=message.failed, result=b""
+            state=state, error=pack_error(ending.exception), marked_failed=message.failed, result=b""
         )
     state = State.STOPPED if ending.skipped or message.failed else State.COMPLETED
     return entry._replace(
-        state=state, result=pack_result(ending.result), skipped=ending.skipped, doomed=message.failed
+        state=state, result=pack_result(ending.result), skipped=ending.skipped, marked_failed=message.failed
     )

@@ -7,10 +7,10 @@ from typing import Any
 
 from dramatiq import Broker, MessageProxy, Middleware
 
-from .. import rules
-from ..delivery import Delivery, Phase
-from ..follow_ups import FollowUps
-from ..record import State
+from ..delivery.delivery import Delivery, Phase
+from ..delivery.follow_ups import FollowUps
+from ..model import rules
+from ..model.record import State
 
 
 class StallSuppression(Middleware):

@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import Any
 from urllib.parse import unquote
 
+from ..compat.brokers import is_redis, lineage
 from ..errors import SettingError
 from .base import Store
 from .memory import MemoryStore
@@ -36,6 +37,15 @@ def store_class(name: str) -> Any:
 def _optional(name: str, source: object) -> Store:
     store: Store = store_class(name)(source)
     return store
+
+
+def default_store(broker: Any) -> Store:
+    """The store of a fence that was given none."""
+    if is_redis(broker):
+        return open_store(broker.client)
+    if ("dramatiq", "StubBroker") in lineage(broker):
+        return MemoryStore()
+    raise SettingError(f"Fence needs a store with a {type(broker).__name__}. Pass one of {CHOICES}.")
 
 
 def open_store(store: object) -> Store:

@@ -6,6 +6,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any, Final, Literal, NamedTuple
 
+from ..model.events import Finding
+
 #: Values of `Write.expected` that are not versions.
 ABSENT: Final = ""
 ANY: Final = "*"
@@ -48,13 +50,6 @@ class LeaseRow(NamedTuple):
     #: Milliseconds until it expires on the store's clock. Zero or less: it has expired.
     left: int
     owner: str
-
-
-class Finding(NamedTuple):
-    """Something in a deployment that weakens a promise."""
-
-    problem: str
-    fix: str
 
 
 class Session(ABC):

@@ -9,7 +9,8 @@ from typing import Any
 from psycopg import Pipeline
 
 from ..errors import SettingError
-from .base import ABSENT, ANY, EXPIRED_LEASE_MEMORY, Finding, LeaseRow, Row, Session, Store, Swapped, Write
+from ..model.events import Finding
+from .base import ABSENT, ANY, EXPIRED_LEASE_MEMORY, LeaseRow, Row, Session, Store, Swapped, Write
 from .postgres_client import Client
 from .postgres_source import Pool, Source
 from .postgres_wire import Rows, bytea_array, integer, text_array

@@ -15,11 +15,11 @@ from redis import Redis, RedisCluster
 from redis.exceptions import NoScriptError, ResponseError
 
 from ..errors import StoreError
+from ..model.events import Finding
 from .base import (
     EXPIRED_LEASE_MEMORY,
     LEASE_ID_LENGTH,
     VERSION_LENGTH,
-    Finding,
     LeaseRow,
     Row,
     Session,

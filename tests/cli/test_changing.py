@@ -2,9 +2,10 @@
 
 import pytest
 
-from dramatiq_fence import identity, ledger
 from dramatiq_fence.cli import changes, reports
 from dramatiq_fence.cli.exits import Refused
+from dramatiq_fence.ledger import records
+from dramatiq_fence.model import identity
 from tests.support.notes import wait_until
 from tests.support.proxy import Proxy
 from tests.support.servers import RedisServer
@@ -30,7 +31,7 @@ def test_retry_runs_a_stalled_job_once_more(make_fleet):
     fleet = make_fleet()
     cli, message = Cli(fleet), stall(fleet)
     # Sent as it is, that copy would be taken for a duplicate.
-    assert identity.NONCE.encode() in ledger.find(fleet.store(), message.message_id)[1].entry.body
+    assert identity.NONCE.encode() in records.find(fleet.store(), message.message_id)[1].entry.body
 
     assert cli.json("retry", message.message_id)["state"] == "stalled"
     fleet.notes.wait("on_success")
@@ -79,7 +80,11 @@ def test_forget_drops_the_record_with_its_steps_alias_and_idempotency_key(on_eac
     key = identity.job_key(message)
     fleet.broker.enqueue(message)
     fleet.drain()
-    keys = [key, identity.alias_key(message.message_id), ledger.Seen.of(session.get(key)).entry.shared]
+    keys = [
+        key,
+        identity.alias_key(message.message_id),
+        records.Seen.of(session.get(key)).entry.idempotency_pointer,
+    ]
     wait_until(lambda: all(map(session.get, keys)))
     assert session.steps(key)
 
@@ -129,7 +134,7 @@ def test_forget_leaves_a_record_that_was_claimed_after_it_was_read(fleet):
     message = fleet.send("a", [["raise", "declined"]], GATE)
     fleet.drain()
     session = fleet.store()
-    found = reports.Found(*ledger.find(session, message.message_id), None)
+    found = reports.Found(*records.find(session, message.message_id), None)
     fleet.broker.enqueue(message)
     fleet.notes.wait("start", count=2)
     with pytest.raises(Refused, match="changed just now"):

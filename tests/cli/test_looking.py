@@ -6,8 +6,9 @@ import subprocess
 import sys
 import uuid
 
-from dramatiq_fence import identity, ledger
-from dramatiq_fence.record import Entry, State
+from dramatiq_fence.ledger import records
+from dramatiq_fence.model import identity
+from dramatiq_fence.model.record import Entry, State
 from dramatiq_fence.stores.base import ABSENT, Write
 from tests.support.fleet import ROOT, TTL
 from tests.support.notes import wait_until
@@ -55,7 +56,7 @@ def test_a_job_is_followed_through_the_death_of_its_worker(on_each_store):
 def test_status_counts_the_jobs_of_leases_that_the_store_no_longer_has(fleet, cli):
     session = fleet.store()
     entries = [Entry(State.RUNNING, "job", 1, "", 1, lease=identity.random_hex(16)) for _ in range(40)]
-    session.swap([ledger.entry_write(str(uuid.uuid4()), ABSENT, entry) for entry in entries])
+    session.swap([records.entry_write(str(uuid.uuid4()), ABSENT, entry) for entry in entries])
     status = cli.json("status")
     assert (status["workers"], status["jobs"]["awaiting_rescue"]) == ([], 40)
 
@@ -138,8 +139,8 @@ def test_list_filters_by_state_and_actor_and_leaves_pointers_out(on_each_store):
 
 
 def test_list_prints_before_it_has_read_everything_and_ends_quietly_with_its_reader(fleet):
-    entry = Entry(State.COMPLETED, "job", 1, "", 1, keep=600_000)
-    fleet.store().swap([ledger.entry_write(str(uuid.uuid4()), ABSENT, entry) for _ in range(5000)])
+    entry = Entry(State.COMPLETED, "job", 1, "", 1, record_ttl=600_000)
+    fleet.store().swap([records.entry_write(str(uuid.uuid4()), ABSENT, entry) for _ in range(5000)])
     fleet.broker.client.config_resetstat()
     command = [sys.executable, "-m", "dramatiq_fence", "tests.support.app:setup", "list", "--json"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}

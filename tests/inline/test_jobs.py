@@ -13,7 +13,8 @@ from dramatiq import Middleware, Retry
 from dramatiq.middleware import CurrentMessage, GroupCallbacks, MiddlewareError, TimeLimitExceeded
 from dramatiq.rate_limits.backends import StubBackend
 
-from dramatiq_fence import current_attempt, identity, outcome
+from dramatiq_fence import current_attempt
+from dramatiq_fence.model import identity, outcome
 from dramatiq_fence.stores.base import ABSENT, Write
 from dramatiq_fence.testing import Harness
 

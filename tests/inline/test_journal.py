@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from dramatiq_fence import identity, rules
-from dramatiq_fence.batcher import TICK, GaveUp
-from dramatiq_fence.record import State
+from dramatiq_fence.ledger.batcher import TICK, GaveUp
+from dramatiq_fence.model import identity, rules
+from dramatiq_fence.model.record import State
 
 from .conftest import App
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from dramatiq.middleware import Retries
 from greenlet import getcurrent
 
-from dramatiq_fence import identity, outcome, record
-from dramatiq_fence.record import State
+from dramatiq_fence.model import identity, outcome, record
+from dramatiq_fence.model.record import State
 
 NOT_LOST = "no job is lost"
 FINAL = "finished is final"
@@ -122,7 +122,7 @@ class History:
         before, job.entry = job.entry, entry
         if job.completed_by:
             self.require(entry.state is State.COMPLETED, FINAL, job, f"is {entry.state.label} after all")
-        elif entry.state is State.RUNNING and before and before.buried:
+        elif entry.state is State.RUNNING and before and before.dead_letters:
             self._replayed(job)
         elif entry.state is State.RUNNING and before and before.state is State.FAILED:
             job.cut_short += bool(job.revivals and before.lease)

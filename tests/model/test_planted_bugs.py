@@ -2,11 +2,11 @@
 
 import pytest
 
-from dramatiq_fence import rules
-from dramatiq_fence.guard import Guard
+from dramatiq_fence.lease.guard import Guard
 from dramatiq_fence.links.chain import Chain
-from dramatiq_fence.record import State
-from dramatiq_fence.rules import Action, Decision
+from dramatiq_fence.model import rules
+from dramatiq_fence.model.record import State
+from dramatiq_fence.model.rules import Action, Decision
 
 pytest.importorskip("greenlet")
 
@@ -32,12 +32,12 @@ def stall_is_not_counted(decide, *args, **kwargs):
 
 def replay_runs_the_actor(decide, *args, **kwargs):
     decision = decide(*args, **kwargs)
-    return decision._replace(action=Action.RUN) if decision.action is Action.REPLAY else decision
+    return decision._replace(action=Action.RUN) if decision.action is Action.RESUME_FOLLOW_UPS else decision
 
 
 def replay_has_a_new_origin(decide, entry, job, policy, me, **kwargs):
     decision = decide(entry, job, policy, me, **kwargs)
-    if decision.action is Action.REPLAY:
+    if decision.action is Action.RESUME_FOLLOW_UPS:
         return decision._replace(entry=decision.entry._replace(origin=me.id))
     return decision
 
@@ -46,7 +46,7 @@ def finish_is_not_fenced_by_run(finish, entry, done):
     return finish(entry._replace(run=done.run) if entry.state is State.RUNNING else entry, done)
 
 
-def duplicate_is_taken_for_a_replay(is_replay, entry, job):
+def duplicate_is_taken_for_a_replay(is_resend, entry, job):
     return True
 
 
@@ -71,7 +71,7 @@ BUGS = [
     ("decide", replay_has_a_new_origin, [ONCE]),
     ("finish", finish_is_not_fenced_by_run, [ONE_AT_A_TIME]),
     ("finish", finish_settles_at_once, [ONCE, NOT_LOST]),
-    ("is_replay", duplicate_is_taken_for_a_replay, [FINAL]),
+    ("is_resend", duplicate_is_taken_for_a_replay, [FINAL]),
     ("awaits_report", late_success_does_not_wait, [FINAL, ONCE]),
     ("takeover_delay", nothing_is_rescued, [CRASHES_END]),
 ]
@@ -92,7 +92,7 @@ def test_planted_bug_is_found(monkeypatch, name, bug, promises):
 
 
 def test_interrupting_a_last_attempt_is_found(monkeypatch):
-    monkeypatch.setattr("dramatiq_fence.claim.Guard", lambda spared: Guard(spared=False))
+    monkeypatch.setattr("dramatiq_fence.lease.claim.Guard", lambda spared: Guard(spared=False))
     assert_found([LAST_SPARED])
 
 

@@ -16,9 +16,9 @@ from dramatiq.worker import _ConsumerThread, _WorkerThread
 from greenlet import getcurrent
 
 from dramatiq_fence import Fence, LeaseLost, current_attempt
-from dramatiq_fence.batcher import TICK, Batcher, GaveUp, Ticket
+from dramatiq_fence.delivery.runtime import Runtime
 from dramatiq_fence.errors import StoreError
-from dramatiq_fence.runtime import Runtime
+from dramatiq_fence.ledger.batcher import TICK, Batcher, GaveUp, Ticket
 from dramatiq_fence.stores.base import Write
 from dramatiq_fence.stores.memory import MemoryStore
 
@@ -49,7 +49,7 @@ class _Batcher(Batcher):
         getcurrent().process.spawn(send)
         return ticket
 
-    def _wait(self, ticket, patience, lead=False):
+    def _wait(self, ticket, patience):
         worker, started = getcurrent().process, TIME.monotonic()
         name = "write" if isinstance(ticket.work, Write) else "read"
         while True:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from dramatiq import Message
 
-from dramatiq_fence import identity
+from dramatiq_fence.model import identity
 from dramatiq_fence.stores.memory import MemoryStore
 
 from .broker import QUEUE, Server

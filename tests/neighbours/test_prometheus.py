@@ -9,7 +9,7 @@ import pytest
 
 from dramatiq_fence import Event
 from dramatiq_fence.contrib.prometheus import REASONS, PrometheusListener
-from dramatiq_fence.events import LEVELS
+from dramatiq_fence.model.events import LEVELS
 from tests.cli.conftest import command
 from tests.support.fleet import QUICK, ROOT
 from tests.support.notes import wait_until

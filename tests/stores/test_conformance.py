@@ -15,7 +15,8 @@ from contextlib import ExitStack, closing
 import pytest
 
 from dramatiq_fence.errors import SettingError
-from dramatiq_fence.stores.base import ABSENT, ANY, LEASE_ID_LENGTH, VERSION_LENGTH, Finding, Row, Write
+from dramatiq_fence.model.events import Finding
+from dramatiq_fence.stores.base import ABSENT, ANY, LEASE_ID_LENGTH, VERSION_LENGTH, Row, Write
 from dramatiq_fence.stores.memory import MemoryStore
 from dramatiq_fence.stores.postgres import PostgresStore
 from dramatiq_fence.stores.redis import RedisStore

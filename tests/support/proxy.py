@@ -132,14 +132,14 @@ class Proxy:
                 return True
             if not data:
                 return False
-            if link.doomed and not from_client:
+            if link.marked_failed and not from_client:
                 self.lost_replies += 1
                 return False
             if from_client and self._marker is not None:
                 seen = link.tail + data
                 link.tail = seen[-len(self._marker) :]
                 if self._marker in seen:
-                    self._marker, link.doomed = None, True
+                    self._marker, link.marked_failed = None, True
         link.send(link.server if from_client else link.client, data)
         return True
 
@@ -153,7 +153,7 @@ class _Link:
     def __init__(self, client, server):
         self.client, self.server = client, server
         self.damaged = server is None
-        self.doomed = self.aborted = False
+        self.marked_failed = self.aborted = False
         #: The end of the last request chunk, in case a marker straddles two.
         self.tail = b""
         self._sockets = {end.fileno(): end for end in (client, server) if end}

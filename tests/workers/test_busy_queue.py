@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from dramatiq_fence.ledger import Seen, entry_write
+from dramatiq_fence.ledger.records import Seen, entry_write
 from tests.support.notes import wait_until
 
 GATE = [["gate", "go"]]

@@ -7,7 +7,7 @@ import psycopg
 import pytest
 
 from dramatiq_fence import PostgresStore
-from dramatiq_fence.ledger import Seen, entry_write
+from dramatiq_fence.ledger.records import Seen, entry_write
 from tests.support.notes import wait_until
 from tests.support.proxy import Proxy
 

@@ -10,8 +10,8 @@ from collections.abc import Awaitable, Callable, Generator, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from .compat import interrupts
-from .errors import LeaseLost
+from ..compat import interrupts
+from ..errors import LeaseLost
 
 T = TypeVar("T")
 

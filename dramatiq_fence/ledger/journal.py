@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import Any
 from zlib import crc32
 
-from . import record, rules
-from .batcher import TICK, GaveUp, Patience
-from .events import Events, logger
-from .identity import fingerprint
-from .ledger import Ledger, Seen
-from .record import Entry, State
+from ..model import record, rules
+from ..model.events import Events, logger
+from ..model.identity import fingerprint
+from ..model.record import Entry, State
+from .batcher import TICK, GaveUp, KeepWaiting
+from .records import Ledger, Seen
 
 HEADER = b"dramatiq-fence journal 1"
 # The namespace's fingerprint, the record's key, and the run.
@@ -86,7 +86,7 @@ class Journal:
         try:
             unwritable(self._folder)
             with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-                file.write(b"%b\n%d %d\n%b" % (HEADER, crc32(data), entry.keep, data))
+                file.write(b"%b\n%d %d\n%b" % (HEADER, crc32(data), entry.record_ttl, data))
             # Named before it is synced, so that a slow disk loses no race with a kill. The checksum tells
             # what a power cut has torn.
             os.replace(partial, path)
@@ -109,18 +109,18 @@ class Journal:
             with suppress(OSError):
                 (self._folder / self._name(key, run)).unlink()
 
-    def send_on(self, patience: Patience, only: str = "") -> None:
+    def send_on(self, keep_waiting: KeepWaiting, only: str = "") -> None:
         """Offer the store every outcome here, or those of one key."""
         # One thread at a time: after an outage all of them come at once, and each would send every file.
         while not self._sending.acquire(blocking=False):
             time.sleep(TICK / 10)
-            # Only the sender's wait for the store tries our patience. A long journal is no fault.
+            # Only the sender's wait for the store counts as waiting. A long journal is no fault.
             waited = time.monotonic() - self._asked_at
-            if waited > TICK and not patience(waited):
+            if waited > TICK and not keep_waiting(waited):
                 raise GaveUp("the store did not answer")
         spent: dict[Path, os.stat_result] = {}
         try:
-            self._send_all(patience, only, spent)
+            self._send_all(keep_waiting, only, spent)
         finally:
             # Only now: a busy disk is slow to delete, and the rescuers do not wait.
             for path, read in spent.items():
@@ -131,9 +131,9 @@ class Journal:
                         path.unlink()
             self._sending.release()
 
-    def _send_all(self, patience: Patience, only: str, spent: dict[Path, os.stat_result]) -> None:
+    def _send_all(self, keep_waiting: KeepWaiting, only: str, spent: dict[Path, os.stat_result]) -> None:
         for (key, run), entry in list(self._unfiled.items()):
-            if only in ("", key) and self._offer(key, run, entry, patience, expired=False):
+            if only in ("", key) and self._offer(key, run, entry, keep_waiting, expired=False):
                 self._unfiled.pop((key, run), None)
         try:
             paths = list(self._folder.iterdir()) if self._folder else []
@@ -146,10 +146,10 @@ class Journal:
                 continue
             mark, key, run, _ = match.groups()
             wanted = mark == self._mark and only in ("", key)
-            if wanted and (read := self._send_file(path, key, run, patience)):
+            if wanted and (read := self._send_file(path, key, run, keep_waiting)):
                 spent[path] = read
 
-    def _send_file(self, path: Path, key: str, run: str, patience: Patience) -> os.stat_result | None:
+    def _send_file(self, path: Path, key: str, run: str, keep_waiting: KeepWaiting) -> os.stat_result | None:
         """Which file was read, if that is of no more use."""
         try:
             read = path.stat()
@@ -169,9 +169,13 @@ class Journal:
             self._unreadable(path.name)
             # A later release's file is left for that release.
             return None if re.match(rb"dramatiq-fence journal (?!1\n)\d+\n", content) else read
-        keep = int(match[2])
-        expired = age * 1000 > max(keep, 3_600_000)
-        return read if self._offer(key, run, entry._replace(keep=keep), patience, expired) else None
+        record_ttl = int(match[2])
+        expired = age * 1000 > max(record_ttl, 3_600_000)
+        return (
+            read
+            if self._offer(key, run, entry._replace(record_ttl=record_ttl), keep_waiting, expired)
+            else None
+        )
 
     def _unreadable(self, name: str) -> None:
         if name not in self._reported:
@@ -183,7 +187,7 @@ class Journal:
                 detail=f"The file {name!r}.",
             )
 
-    def _offer(self, key: str, run: str, done: Entry, patience: Patience, expired: bool) -> bool:
+    def _offer(self, key: str, run: str, done: Entry, keep_waiting: KeepWaiting, expired: bool) -> bool:
         """False if it has to be offered again later."""
         overturned = False
 
@@ -197,7 +201,7 @@ class Journal:
 
         self._asked_at = time.monotonic()
         try:
-            applied, seen = self._ledger.update(key, self._ledger.read(key, patience), rule, patience)
+            applied, seen = self._ledger.update(key, self._ledger.read(key, keep_waiting), rule, keep_waiting)
         finally:
             self._asked_at = math.inf
         about: dict[str, Any] = {

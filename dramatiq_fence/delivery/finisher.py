@@ -14,8 +14,8 @@ from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
-from .batcher import TICK, Ticket
-from .events import logger
+from ..ledger.batcher import TICK, Ticket
+from ..model.events import logger
 
 #: Seconds between looks. Being woken for each reply would cost the thread switch that is saved here.
 SWEEP = 0.005
@@ -79,7 +79,7 @@ class Finisher:
         finally:
             del self._unfinished[pending.ticket]
 
-    def keep(self) -> None:
+    def run(self) -> None:
         while not self._closed.wait(SWEEP):
             with suppress(RuntimeError):  # No thread is to be had now.
                 self.sweep()

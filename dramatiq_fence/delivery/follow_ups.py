@@ -8,14 +8,14 @@ from typing import Any
 
 from dramatiq import Message
 
-from . import identity, rules
-from .batcher import GaveUp
-from .compat import brokers
-from .compat.hooks import Hook, Role
+from ..compat import brokers
+from ..compat.hooks import Hook, Role
+from ..lease.sender import Outbox
+from ..ledger.batcher import GaveUp
+from ..model import identity, rules
+from ..model.outcome import Ending, recorded_ending
+from ..model.record import Pointer, State
 from .delivery import Delivery, Phase
-from .outbox import Outbox
-from .outcome import Ending, recorded_ending
-from .record import Pointer, State
 
 #: Milliseconds before a retry that Retries could not decide on: its own shortest default.
 FALLBACK_RETRY_DELAY = 15_000
@@ -29,7 +29,7 @@ class FollowUps:
         self._entry = delivery.held.entry
         self._replayed = delivery.ending is None
         self._ending: Ending = delivery.ending or recorded_ending(self._entry)
-        self._outbox = Outbox(self._runtime.courier)
+        self._outbox = Outbox(self._runtime.sender)
         self._retry: tuple[Message[Any], int | None] | None = None
         self._barriers: list[Hook] = []
 
@@ -44,7 +44,7 @@ class FollowUps:
             delivery.opened = True
             delivery.hooks.open(self._message, may_veto=False)
             delivery.hooks.disarm(self._message)
-        self._message.failed = self._entry.doomed
+        self._message.failed = self._entry.marked_failed
         try:
             self._call_hooks()
             if extra:
@@ -62,10 +62,10 @@ class FollowUps:
 
     def _still_ours(self, waited: float) -> bool:
         # A write that was held up must not land on top of what a later holder has done since.
-        patience = self._runtime.until_shutdown
-        if not self._runtime.runs_without_store and not self._delivery.await_cover(patience):
+        keep_waiting = self._runtime.until_shutdown
+        if not self._runtime.runs_without_store and not self._delivery.await_cover(keep_waiting):
             return False
-        return patience(waited)
+        return keep_waiting(waited)
 
     def _call_hooks(self) -> None:
         result, exception, skipped = self._ending
@@ -131,7 +131,7 @@ class FollowUps:
             return message
         copy = delivery.derive(message, source)
         sent: Message[Any] | None = self._outbox.attempt(
-            partial(self._runtime.courier.enqueue, copy, delay=delay)
+            partial(self._runtime.sender.enqueue, copy, delay=delay)
         )
         return sent or copy
 
@@ -158,8 +158,8 @@ class FollowUps:
             return
         retry, delay = self._retry
         try:
-            self._runtime.courier.insist(
-                partial(self._runtime.courier.send_ours, retry, delay), self._still_ours
+            self._runtime.sender.insist(
+                partial(self._runtime.sender.send_ours, retry, delay), self._still_ours
             )
         except GaveUp:
             raise
@@ -185,16 +185,20 @@ class FollowUps:
         if self._retry:
             outlive = max(outlive, int(self._retry[1] or 0) + 10 * runtime.settings.lease_ttl)
         if not (delivery.held.offline or delivery.held.lost):
-            self._expire_pointers(self._entry.keep + outlive)
+            self._expire_pointers(self._entry.record_ttl + outlive)
         buried = job.nonce if dead else None
         rule = partial(
-            rules.settle, delivery=delivery.id, buried=buried, retrying=bool(self._retry), outlive=outlive
+            rules.settle,
+            delivery=delivery.id,
+            dead_letter=buried,
+            retrying=bool(self._retry),
+            outlive=outlive,
         )
         delivery.held.closed = True
         return delivery.write(rule)
 
     def _expire_pointers(self, keep: int) -> None:
-        ledger, job, shared = self._runtime.ledger, self._delivery.job, self._entry.shared
+        ledger, job, shared = self._runtime.ledger, self._delivery.job, self._entry.idempotency_pointer
         ledger.alias(job, keep)
         if not shared:
             return

@@ -13,9 +13,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
-from .batcher import GaveUp
+from ..ledger.batcher import GaveUp
+from ..model.events import logger
 from .claim import Claim
-from .events import logger
 from .lease import Lease, call_timeout
 
 
@@ -124,7 +124,7 @@ class Watchdog:
             watch.adopting = False
         self.wake()
 
-    def keep(self) -> None:
+    def run(self) -> None:
         while not self._closed:
             try:
                 self.tick()

@@ -137,7 +137,7 @@ def describe(message: Message[Any], redelivered: bool = False, copy_id: str = ""
 
 
 def with_nonce(message: Message[Any]) -> Message[Any]:
-    """A copy of ours: the same job, which nobody can take for an operator's replay."""
+    """A copy of ours: the same job, which nobody can take for an operator's resend."""
     return message.copy(options={NONCE: random_hex(12)})
 
 

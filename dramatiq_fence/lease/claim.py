@@ -6,13 +6,13 @@ import threading
 import time
 from collections.abc import Callable
 
-from . import rules
-from .batcher import Patience, Ticket
+from ..ledger.batcher import KeepWaiting, Ticket
+from ..ledger.records import Ledger, Seen
+from ..model import rules
+from ..model.identity import random_hex
+from ..model.record import Entry
 from .guard import Guard
-from .identity import random_hex
 from .lease import Lease, Term
-from .ledger import Ledger, Seen
-from .record import Entry
 
 Rule = Callable[[Entry], Entry | None]
 
@@ -78,7 +78,7 @@ class Claim:
                 if seen.entry and (written_under or seen.entry.holder == self.id):
                     self.entry = seen.entry
 
-    def update(self, rule: Rule, patience: Patience, *, aside: bool = False) -> bool:
+    def update(self, rule: Rule, keep_waiting: KeepWaiting, *, aside: bool = False) -> bool:
         """`aside`: the caller may be another thread than the run's own."""
         if self.offline:
             entry = rule(self.entry)
@@ -91,7 +91,7 @@ class Claim:
             term = self._lease.term
             return self.next_entry(rule, seen, term)
 
-        applied, seen = self._ledger.update(self.key, before, apply, patience)
+        applied, seen = self._ledger.update(self.key, before, apply, keep_waiting)
         self.note(seen, term if applied else None, unless_since=before if aside else None)
         return applied
 
@@ -101,24 +101,24 @@ class Claim:
         entry = self.next_entry(rule, seen, self._lease.term)
         return entry and self._ledger.post(self.key, seen, entry)
 
-    def refresh(self, patience: Patience) -> None:
+    def refresh(self, keep_waiting: KeepWaiting) -> None:
         before = self.seen
-        self.note(self._ledger.read(self.key, patience), unless_since=before)
+        self.note(self._ledger.read(self.key, keep_waiting), unless_since=before)
 
-    def adopt(self, patience: Patience) -> None:
+    def adopt(self, keep_waiting: KeepWaiting) -> None:
         def rule(entry: Entry) -> Entry | None:
             return entry if entry.holder == self.id and not (self.closed or self.offline) else None
 
-        self.update(rule, patience, aside=True)
+        self.update(rule, keep_waiting, aside=True)
 
-    def recorded_steps(self, patience: Patience) -> dict[str, bytes]:
+    def recorded_steps(self, keep_waiting: KeepWaiting) -> dict[str, bytes]:
         prefix = self.entry.steps
         if not prefix:
             return {}
-        steps = self._ledger.call(lambda session: session.steps(self.key), patience)
+        steps = self._ledger.call(lambda session: session.steps(self.key), keep_waiting)
         return {name[len(prefix) :]: data for name, data in steps.items() if name.startswith(prefix)}
 
-    def put_step(self, name: str, data: bytes, patience: Patience) -> bool:
+    def put_step(self, name: str, data: bytes, keep_waiting: KeepWaiting) -> bool:
         """False if a newer run has been granted."""
         prefix = self.entry.steps or random_hex(8)
 
@@ -128,16 +128,18 @@ class Claim:
         while True:
             seen = self.seen
             if not (seen.entry and seen.entry.steps):
-                if not self.update(open_steps, patience, aside=True):
+                if not self.update(open_steps, keep_waiting, aside=True):
                     return False
             elif not rules.owns_run(seen.entry, self.id):
                 return False
-            elif self._put(seen.version, seen.entry.steps + name, data, patience):
+            elif self._put(seen.version, seen.entry.steps + name, data, keep_waiting):
                 return True
             else:
-                self.refresh(patience)
+                self.refresh(keep_waiting)
                 if self.seen.version == seen.version:
                     time.sleep(0.005)  # The row is locked.
 
-    def _put(self, version: str, name: str, data: bytes, patience: Patience) -> bool:
-        return self._ledger.call(lambda session: session.put_step(self.key, version, name, data), patience)
+    def _put(self, version: str, name: str, data: bytes, keep_waiting: KeepWaiting) -> bool:
+        return self._ledger.call(
+            lambda session: session.put_step(self.key, version, name, data), keep_waiting
+        )

@@ -9,7 +9,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from .errors import SettingError
+from ..errors import SettingError
 from .events import Listener
 
 Duration = int | float | str | timedelta

@@ -8,14 +8,14 @@ from typing import Any
 
 from dramatiq import Message
 
-from . import rules
-from .batcher import GaveUp, Patience
-from .events import Events, logger
-from .journal import Journal
+from ..ledger.batcher import GaveUp, KeepWaiting
+from ..ledger.journal import Journal
+from ..ledger.records import Ledger, Seen
+from ..model import rules
+from ..model.events import Events, logger
+from ..model.record import Entry
 from .lease import Lease
-from .ledger import Ledger, Seen
-from .outbox import Courier
-from .record import Entry
+from .sender import Sender
 
 SCANS_PER_TTL = 2
 #: How many dead leases are remembered. Forgetting one only makes its takeover wait again.
@@ -49,24 +49,24 @@ class Rescuer:
         lease: Lease,
         absences: Absences,
         journal: Journal,
-        courier: Courier,
+        sender: Sender,
         events: Events,
     ) -> None:
         self._ledger = ledger
         self._lease = lease
         self._absences = absences
         self._journal = journal
-        self._courier = courier
+        self._sender = sender
         self._events = events
         self._closed = threading.Event()
-        self._patience: Patience = lambda _: not self._closed.is_set()
+        self._keep_waiting: KeepWaiting = lambda _: not self._closed.is_set()
         self._interval = lease.ttl / SCANS_PER_TTL
 
     def scan(self) -> float:
         """Rescue what is due. Returns the milliseconds until more may be."""
-        self._journal.send_on(self._patience)
+        self._journal.send_on(self._keep_waiting)
         wait = self._interval
-        for holder, left in self._ledger.call(lambda session: session.holders(), self._patience).items():
+        for holder, left in self._ledger.call(lambda session: session.holders(), self._keep_waiting).items():
             if left is not None and left > 0:
                 wait = min(wait, left)
             elif holder != self._lease.term.id:
@@ -74,18 +74,18 @@ class Rescuer:
         return wait
 
     def _rescue_all(self, holder: str, left: int | None) -> float:
-        keys = self._ledger.call(lambda session: session.held(holder), self._patience)
+        keys = self._ledger.call(lambda session: session.held(holder), self._keep_waiting)
         return min((self._rescue(key, holder, left) for key in keys), default=math.inf)
 
     def _rescue(self, key: str, holder: str, left: int | None) -> float:
-        seen = self._ledger.read(key, self._patience)
+        seen = self._ledger.read(key, self._keep_waiting)
         if not seen.entry or seen.lease != holder:
             return math.inf
         if (delay := self._absences.takeover_delay(seen.entry, left)) > 0:
             return delay
         if not (message := self._message(seen.entry)):
             return math.inf
-        self._journal.send_on(self._patience, only=key)
+        self._journal.send_on(self._keep_waiting, only=key)
 
         def rule(seen: Seen) -> Entry | None:
             term = self._lease.live_term()
@@ -93,10 +93,10 @@ class Rescuer:
                 return None
             return rules.rescue(seen.entry, term.id, self._lease.ttl)
 
-        won, seen = self._ledger.update(key, seen, rule, self._patience)
+        won, seen = self._ledger.update(key, seen, rule, self._keep_waiting)
         # A reply may have been lost and the record changed again. Left under our lease, it needs its copy.
         if seen.entry and (won or (seen.entry.queued and seen.lease == self._lease.term.id)):
-            self._courier.send_copy(message, self._patience)
+            self._sender.send_copy(message, self._keep_waiting)
             self._events.emit(
                 "job_rescued",
                 message_id=message.message_id,
@@ -110,11 +110,11 @@ class Rescuer:
     def _message(self, entry: Entry) -> Message[Any] | None:
         """None for a job that has to wait for another rescuer, or for the broker."""
         try:
-            return Message.decode(entry.body) if self._courier.can_send_for(entry.actor) else None
+            return Message.decode(entry.body) if self._sender.can_send_for(entry.actor) else None
         except Exception:
             return None
 
-    def keep(self) -> None:
+    def run(self) -> None:
         while not self._closed.is_set():
             if not self._lease.live_term(timeout=0.5):
                 continue

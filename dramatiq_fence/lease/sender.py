@@ -9,15 +9,15 @@ from typing import Any
 
 from dramatiq import Broker, Message
 
-from . import identity
-from .batcher import GaveUp, Patience
-from .compat import brokers
-from .events import logger
+from ..compat import brokers
+from ..ledger.batcher import GaveUp, KeepWaiting
+from ..model import identity
+from ..model.events import logger
 
 Enqueue = Callable[..., Message[Any]]
 
 
-class Courier:
+class Sender:
     def __init__(self, broker: Broker, enqueue: Enqueue, max_pause: float) -> None:
         #: The broker's own method, which stamps nothing.
         self.enqueue = enqueue
@@ -29,7 +29,9 @@ class Courier:
         # Enqueueing can declare a queue, and this worker would then consume jobs that it cannot run.
         return actor_name in self._broker.actors
 
-    def insist(self, write: Callable[[], object], patience: Patience, *, on_any_error: bool = False) -> None:
+    def insist(
+        self, write: Callable[[], object], keep_waiting: KeepWaiting, *, on_any_error: bool = False
+    ) -> None:
         started, pause = time.monotonic(), 0.02
         while True:
             try:
@@ -46,15 +48,15 @@ class Courier:
                 self._failing = False
                 return
             time.sleep(pause := min(pause * 2, self._max_pause))
-            if not patience(time.monotonic() - started):
+            if not keep_waiting(time.monotonic() - started):
                 raise GaveUp("the broker did not answer")
 
     def send_copy(
-        self, message: Message[Any], patience: Patience, *, deferrals: int = 0, delay: int = 0
+        self, message: Message[Any], keep_waiting: KeepWaiting, *, deferrals: int = 0, delay: int = 0
     ) -> None:
         """Enqueue the same job again. Its last copy may be acked next, so no error is a reason to stop."""
         copy = message.copy(options={identity.DEFERRALS: deferrals})
-        self.insist(partial(self.send_ours, copy, delay or None), patience, on_any_error=True)
+        self.insist(partial(self.send_ours, copy, delay or None), keep_waiting, on_any_error=True)
 
     def send_ours(self, message: Message[Any], delay: int | None) -> None:
         # A nonce per try: one whose reply was lost leaves a twin, which must not pass for a replay.
@@ -64,8 +66,8 @@ class Courier:
 class Outbox:
     """One delivery's writes that met an outage."""
 
-    def __init__(self, courier: Courier) -> None:
-        self._courier = courier
+    def __init__(self, sender: Sender) -> None:
+        self._sender = sender
         self._writes: list[Callable[[], object]] = []
 
     def attempt(self, write: Callable[[], Any]) -> Any:
@@ -78,12 +80,12 @@ class Outbox:
             self._writes.append(write)
             return None
 
-    def flush(self, patience: Patience, on_error: Callable[[Exception], None]) -> None:
+    def flush(self, keep_waiting: KeepWaiting, on_error: Callable[[Exception], None]) -> None:
         while self._writes:
             try:
-                if not patience(0):
+                if not keep_waiting(0):
                     raise GaveUp("the follow-ups are no longer ours")
-                self._courier.insist(self._writes[0], patience)
+                self._sender.insist(self._writes[0], keep_waiting)
             except GaveUp:
                 raise
             except Exception as error:

@@ -21,18 +21,18 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from .errors import SettingError, StoreError
-from .events import logger
+from ..errors import SettingError, StoreError
+from ..model.events import logger
+from ..stores import store_class
+from ..stores.base import LEASE_ID_LENGTH, Store
 from .lease import RENEWALS_PER_TTL, call_timeout, retry_pause, steady_clock
-from .stores import store_class
-from .stores.base import LEASE_ID_LENGTH, Store
 
 #: When the helper sent its last successful renewal. It is shared memory: reading it never gives up the GIL.
 STAMP = struct.Struct("d")
 # The helper finds its imports where the worker did. Its settings come on stdin, as they may hold a password.
 PROGRAM = (
     "import json, sys; setup = json.loads(sys.stdin.buffer.raw.readline()); sys.path[:] = setup['path']; "
-    "from dramatiq_fence.renewer import serve; serve(setup)"
+    "from dramatiq_fence.lease.renewer import serve; serve(setup)"
 )
 
 

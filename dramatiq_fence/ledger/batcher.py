@@ -1,8 +1,7 @@
 """The one connection through which a worker's threads reach the store's records.
 
 Whatever is waiting goes in one round trip, and nothing waits for more. A thread of its own makes the calls,
-so callers can give up on one that hangs, and no interrupt can land inside the store's client. Only a claim,
-which has neither worry, may make a call itself.
+so callers can give up on one that hangs, and no interrupt can land inside the store's client.
 """
 
 from __future__ import annotations
@@ -14,20 +13,20 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any, TypeVar, cast
 
-from .errors import StoreError
-from .events import Outage
-from .stores.base import Session, Swapped, Write
+from ..errors import StoreError
+from ..model.events import Outage
+from ..stores.base import Session, Swapped, Write
 
 T = TypeVar("T")
 
 #: Asked after every TICK of waiting, with the seconds so far, whether to wait on.
-Patience = Callable[[float], bool]
+KeepWaiting = Callable[[float], bool]
 TICK = 0.1
 MAX_BATCH_BYTES = 4 << 20
 
 
 class GaveUp(StoreError):
-    """The caller's patience ran out. Its write may still have been applied."""
+    """The caller stopped waiting. Its write may still have been applied."""
 
 
 class Ticket:
@@ -51,20 +50,17 @@ class Batcher:
         self._outage = outage
         self._max_pause = max_pause
         self._waiting: deque[Ticket] = deque()
-        #: Held by whoever takes from `_waiting` and uses the session.
-        self._turn = threading.Lock()
         self._bell: SimpleQueue[None] = SimpleQueue()
         self._faults = 0
         self._closed = threading.Event()
         threading.Thread(target=self._serve, name="fence-store", daemon=True).start()
 
-    def swap(self, write: Write, patience: Patience, *, lead: bool = False) -> Swapped:
-        """`lead`: the caller expects no interrupt, and can sit out one timeout of the session."""
-        reply: Swapped = self._wait(Ticket(write), patience, lead)
+    def swap(self, write: Write, keep_waiting: KeepWaiting) -> Swapped:
+        reply: Swapped = self._wait(Ticket(write), keep_waiting)
         return reply
 
-    def call(self, operation: Callable[[Session], T], patience: Patience) -> T:
-        return cast(T, self._wait(Ticket(operation), patience))
+    def call(self, operation: Callable[[Session], T], keep_waiting: KeepWaiting) -> T:
+        return cast(T, self._wait(Ticket(operation), keep_waiting))
 
     def post(self, write: Write) -> Ticket:
         """Send a write without waiting for it."""
@@ -80,46 +76,27 @@ class Batcher:
         if self._bell.empty():
             self._bell.put(None)
 
-    def _wait(self, ticket: Ticket, patience: Patience, lead: bool = False) -> Any:
+    def _wait(self, ticket: Ticket, keep_waiting: KeepWaiting) -> Any:
         self._waiting.append(ticket)
         started = time.monotonic()
         try:
-            if lead and not (self._faults or self._closed.is_set()):
-                self._lead()
-            else:
-                self._ring()
+            self._ring()
             while not ticket.done.acquire(timeout=TICK):
-                if self._closed.is_set() or not patience(time.monotonic() - started):
+                if self._closed.is_set() or not keep_waiting(time.monotonic() - started):
                     raise GaveUp("the store did not answer")
         finally:
             ticket.cancelled = True
         return ticket.reply
-
-    def _lead(self) -> None:
-        """On a free connection, save the two thread switches, which can take longer than the store does."""
-        try:
-            if self._turn.acquire(blocking=False):
-                try:
-                    self._round_trip()
-                finally:
-                    self._turn.release()
-        finally:
-            if self._waiting:
-                self._ring()
-        if self._closed.is_set():
-            raise GaveUp("the worker stopped during the call")
 
     def _serve(self) -> None:
         while not self._closed.is_set():
             if not self._waiting:
                 self._bell.get()
                 continue
-            with self._turn:
-                self._round_trip()
+            self._round_trip()
             if self._faults > 1:
                 self._closed.wait(min(0.005 * 2 ** min(self._faults, 10), self._max_pause))
-        with self._turn:
-            self._session.close()
+        self._session.close()
 
     def _round_trip(self) -> None:
         # After a fault each goes alone, in turn, so that one that can never succeed holds up no other.
@@ -136,11 +113,6 @@ class Batcher:
             if self._faults > 1:
                 self._outage.failed(activity, error)
             return
-        except BaseException:
-            # A stray interrupt in a leader. A reply may be left on the connection, for the next call to read.
-            self._session.close()
-            self._waiting.extend(batch)
-            raise
         self._faults = 0
         self._outage.worked(activity)
         for ticket, reply in zip(batch, replies, strict=True):

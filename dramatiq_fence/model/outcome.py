@@ -26,7 +26,7 @@ class Ending(NamedTuple):
 
 
 class ResultNotKept:
-    """Replayed in place of such a result. No encoder takes it, so no follow-up is sent a wrong value."""
+    """Stands for a result that was not recorded. No encoder takes it, so no follow-up gets a wrong value."""
 
     def __reduce__(self) -> Any:
         raise TypeError("the job's result was not recorded: it was too large, or could not be encoded")
@@ -104,7 +104,7 @@ def public_record(key: str, entry: Entry) -> Record:
         actor_name=entry.actor,
         state=entry.state.label,
         settled=not entry.lease,
-        dead_lettered=bool(entry.buried),
+        dead_lettered=bool(entry.dead_letters),
         attempt=entry.attempt,
         token=entry.token,
         stalls=entry.stalls,

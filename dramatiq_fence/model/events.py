@@ -6,7 +6,7 @@ import logging
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 logger = logging.getLogger("dramatiq_fence")
 
@@ -51,6 +51,13 @@ class Event:
 
 
 Listener = Callable[[Event], object]
+
+
+class Finding(NamedTuple):
+    """Something in a deployment that weakens a promise."""
+
+    problem: str
+    fix: str
 
 
 def _line(event: Event) -> str:

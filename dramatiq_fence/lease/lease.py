@@ -12,10 +12,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from .errors import IncompatibleStore, StoreError
-from .events import Outage
-from .identity import random_hex
-from .stores.base import LEASE_ID_LENGTH, Session
+from ..errors import IncompatibleStore, StoreError
+from ..model.events import Outage
+from ..model.identity import random_hex
+from ..stores.base import LEASE_ID_LENGTH, Session
 
 #: The part of the TTL for which a renewal is trusted, counted from when it was sent.
 TRUSTED = 0.9
@@ -158,7 +158,7 @@ class Lease:
         else:
             self._announce("lease_lost", reason=reason)
 
-    def keep(self) -> None:
+    def run(self) -> None:
         """Renew until closed."""
         while not self._closed.wait(max(0, self.renew())):
             pass

@@ -57,7 +57,7 @@ class Entry(NamedTuple):
     #: The prefix of its steps' names, if it has any.
     steps: str = ""
     #: The key of the pointer for its idempotency key.
-    shared: str = ""
+    idempotency_pointer: str = ""
 
     #: The lease that it is held under. Empty once it is settled.
     lease: str = ""
@@ -77,16 +77,16 @@ class Entry(NamedTuple):
     seen: tuple[str, ...] = ()
 
     #: Milliseconds that it is kept once settled.
-    keep: int = 0
+    record_ttl: int = 0
     error: dict[str, Any] | None = None
     skipped: bool = False
     #: The message was marked as failed before its follow-ups began.
-    doomed: bool = False
+    marked_failed: bool = False
     #: Counting its barrier has begun.
     counted: bool = False
     retrying: bool = False
     #: The nonces of its copies in the dead-letter queue.
-    buried: tuple[str, ...] = ()
+    dead_letters: tuple[str, ...] = ()
 
     body: bytes = b""
     result: bytes = b""
@@ -100,7 +100,7 @@ class Pointer(NamedTuple):
 
 
 _FIELDS = Entry._fields.index("body")
-_KEEP = Entry._fields.index("keep")
+_RECORD_TTL = Entry._fields.index("record_ttl")
 _BLANK = Entry(State.RUNNING, "", 0, "", 0)
 _REQUIRED = len(Entry._fields) - len(Entry._field_defaults)
 _to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
@@ -109,8 +109,10 @@ _to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 def encode(entry: Entry | Pointer) -> bytes:
     if isinstance(entry, Pointer):
         return FORMAT + b">" + _to_json(entry).encode()
-    # Defaults are left off the end. Nothing rewrites a settled completion, so it needs no `keep`.
-    end = _KEEP if entry.state is State.COMPLETED and not (entry.lease or entry.buried) else _FIELDS
+    # Defaults are left off the end. Nothing rewrites a settled completion, so it needs no `record_ttl`.
+    end = (
+        _RECORD_TTL if entry.state is State.COMPLETED and not (entry.lease or entry.dead_letters) else _FIELDS
+    )
     while end > _REQUIRED and not entry[end - 1]:
         end -= 1
     head = FORMAT + _to_json(entry[:end]).encode()
@@ -132,7 +134,7 @@ def decode(data: bytes) -> Entry | Pointer | None:
         entry = entry._replace(
             story=tuple(PastRun(*run) for run in entry.story),
             seen=tuple(entry.seen),
-            buried=tuple(entry.buried),
+            dead_letters=tuple(entry.dead_letters),
             body=blobs[: int(size)],
             result=blobs[int(size) :],
         )

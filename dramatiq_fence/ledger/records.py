@@ -6,11 +6,11 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from . import record
-from .batcher import TICK, Batcher, GaveUp, Patience, Ticket
-from .identity import Job, alias_key, id_key, random_hex
-from .record import Entry, Pointer
-from .stores.base import ABSENT, ANY, VERSION_LENGTH, Row, Session, Write
+from ..model import record
+from ..model.identity import Job, alias_key, id_key, random_hex
+from ..model.record import Entry, Pointer
+from ..stores.base import ABSENT, ANY, VERSION_LENGTH, Row, Session, Write
+from .batcher import TICK, Batcher, GaveUp, KeepWaiting, Ticket
 
 
 class Seen(NamedTuple):
@@ -39,7 +39,7 @@ NOTHING = Seen()
 
 
 def entry_write(key: str, expected: str, entry: Entry) -> Write:
-    keep = None if entry.lease else entry.keep
+    keep = None if entry.lease else entry.record_ttl
     data = record.encode(entry)
     return Write(key, expected, random_hex(VERSION_LENGTH), data, entry.lease, keep, bool(entry.steps))
 
@@ -61,23 +61,21 @@ class Ledger:
         self._batcher = batcher
         self.call = batcher.call
 
-    def read(self, key: str, patience: Patience) -> Seen:
-        return Seen.of(self.call(lambda session: session.get(key), patience))
+    def read(self, key: str, keep_waiting: KeepWaiting) -> Seen:
+        return Seen.of(self.call(lambda session: session.get(key), keep_waiting))
 
     def update(
         self,
         key: str,
         seen: Seen,
         rule: Callable[[Seen], Entry | None],
-        patience: Patience,
-        *,
-        lead: bool = False,
+        keep_waiting: KeepWaiting,
     ) -> tuple[bool, Seen]:
         """Apply `rule` to what is believed to be there, and again to what is, until it holds or declines."""
         locked_for = 0.0
         while (entry := rule(seen)) is not None:
             write = entry_write(key, seen.version, entry)
-            reply = self._batcher.swap(write, patience, lead=lead)
+            reply = self._batcher.swap(write, keep_waiting)
             if reply is True:
                 return True, Seen(write.version, entry, None, entry.lease)
             if (reply.version if reply else ABSENT) == seen.version:
@@ -85,7 +83,7 @@ class Ledger:
                 pause = min(locked_for + 0.002, TICK)
                 time.sleep(pause)
                 locked_for += pause
-                if locked_for > TICK and not patience(locked_for):
+                if locked_for > TICK and not keep_waiting(locked_for):
                     raise GaveUp("the record is locked")
             seen = Seen.of(reply)
         return False, seen
@@ -93,8 +91,10 @@ class Ledger:
     def post(self, key: str, seen: Seen, entry: Entry) -> Ticket:
         return self._batcher.post(entry_write(key, seen.version, entry))
 
-    def point(self, key: str, seen: Seen, pointer: Pointer, keep: int | None, patience: Patience) -> bool:
-        return self._batcher.swap(pointer_write(key, seen.version, pointer, keep), patience) is True
+    def point(
+        self, key: str, seen: Seen, pointer: Pointer, keep: int | None, keep_waiting: KeepWaiting
+    ) -> bool:
+        return self._batcher.swap(pointer_write(key, seen.version, pointer, keep), keep_waiting) is True
 
     def alias(self, job: Job, keep: int) -> None:
         """Let people find a job by its message id, where that is not its key. No decision depends on it."""

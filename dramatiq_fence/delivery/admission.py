@@ -8,16 +8,16 @@ from functools import partial
 
 from dramatiq.middleware import Interrupt
 
-from . import rules
-from .batcher import TICK, GaveUp
-from .claim import Claim
-from .compat import brokers
-from .compat.consumers import is_orphaned
+from ..compat import brokers
+from ..compat.consumers import is_orphaned
+from ..lease.claim import Claim
+from ..lease.lease import Term
+from ..ledger.batcher import TICK, GaveUp
+from ..ledger.records import NOTHING, Seen
+from ..model import rules
+from ..model.record import Entry, Pointer, State
+from ..model.rules import Action, Decision, KeyVerdict
 from .delivery import Delivery
-from .lease import Term
-from .ledger import NOTHING, Seen
-from .record import Entry, Pointer, State
-from .rules import Action, Decision, Sharing
 
 
 class Admission:
@@ -44,7 +44,7 @@ class Admission:
                 raise
             self._run_unfenced()
             return
-        if applied and self.decision.action is not Action.BURY:
+        if applied and self.decision.action is not Action.DEAD_LETTER:
             delivery.claim = Claim(runtime.ledger, runtime.lease, key, delivery.id, seen, self._term)
             runtime.watchdog.watch(delivery.claim, delivery.about)
             runtime.ledger.alias(delivery.job, max(delivery.policy.record_ttl, brokers.WEEK))
@@ -54,7 +54,7 @@ class Admission:
         while True:
             # The time limit of this thread's last job can land late. The rules know their own claim again.
             with suppress(Interrupt):
-                return runtime.ledger.update(key, NOTHING, self._decide, runtime.by_policy, lead=True)
+                return runtime.ledger.update(key, NOTHING, self._decide, runtime.by_policy)
 
     def _live_term(self) -> Term:
         runtime, waited = self._runtime, 0.0
@@ -84,7 +84,7 @@ class Admission:
             return self.decision.entry
 
         broker = self._runtime.site.broker
-        buried = bool(entry.buried) and brokers.in_dead_letters(broker, delivery.message, entry.seen)
+        buried = bool(entry.dead_letters) and brokers.in_dead_letters(broker, delivery.message, entry.seen)
         decision = decide(in_dead_letters=buried)
         if decision.action is Action.DEFER and not decision.rejected and self._holder_is_gone(entry):
             decision = decide(holder_gone=True)
@@ -123,21 +123,24 @@ class Admission:
         claim.offline = claim.guard.spared = True
         delivery.emit("job_ran_unfenced")
 
-    def share(self) -> tuple[Sharing, Entry | None]:
+    def share(self) -> tuple[KeyVerdict, Entry | None]:
         """Take the job's idempotency key, or find the record of the job that has it."""
-        delivery, ledger, patience = self._delivery, self._runtime.ledger, self._runtime.by_policy
-        job, shared = delivery.job._replace(digest=delivery.held.entry.digest), delivery.held.entry.shared
+        delivery, ledger, keep_waiting = self._delivery, self._runtime.ledger, self._runtime.by_policy
+        job, shared = (
+            delivery.job._replace(digest=delivery.held.entry.digest),
+            delivery.held.entry.idempotency_pointer,
+        )
         try:
             while not delivery.held.offline:
-                seen = ledger.read(shared, patience)
+                seen = ledger.read(shared, keep_waiting)
                 other = seen.pointer and seen.pointer.key != job.key
-                owner = ledger.read(seen.pointer.key, patience).entry if seen.pointer and other else None
-                verdict = rules.share(seen.pointer, owner, job, shared)
-                if verdict is not Sharing.TAKE or ledger.point(
-                    shared, seen, Pointer(job.key, job.digest), None, patience
+                owner = ledger.read(seen.pointer.key, keep_waiting).entry if seen.pointer and other else None
+                verdict = rules.judge_key(seen.pointer, owner, job, shared)
+                if verdict is not KeyVerdict.TAKE or ledger.point(
+                    shared, seen, Pointer(job.key, job.digest), None, keep_waiting
                 ):
                     return verdict, owner
         except GaveUp:
             if not self._runtime.runs_without_store:
                 raise
-        return Sharing.TAKE, None
+        return KeyVerdict.TAKE, None

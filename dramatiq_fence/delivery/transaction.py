@@ -9,13 +9,13 @@ from contextlib import ExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from . import outcome, rules
-from .batcher import TICK, GaveUp
-from .compat.brokers import lineage
+from ..compat.brokers import lineage
+from ..errors import SettingError, StoreError
+from ..ledger.batcher import TICK, GaveUp
+from ..ledger.records import Seen, entry_write
+from ..model import outcome, rules
+from ..model.record import State
 from .delivery import Delivery
-from .errors import SettingError, StoreError
-from .ledger import Seen, entry_write
-from .record import State
 
 UNDEFINED_TABLE = "42P01"
 OTHER_DATABASE = "attempt.transaction needs a connection to the database that the fence's store is in."

@@ -13,22 +13,23 @@ from typing import Any
 
 from dramatiq import Broker, Middleware
 
-from . import journal
-from .batcher import Batcher, GaveUp
-from .compat import brokers
-from .compat.hooks import Hooks
-from .errors import SettingError
-from .events import Events, Outage, logger
+from ..compat import brokers
+from ..compat.hooks import Hooks
+from ..errors import SettingError
+from ..lease.lease import Lease, Term, call_timeout, retry_pause, steady_clock
+from ..lease.renewer import Renewer
+from ..lease.rescue import Absences, Rescuer
+from ..lease.sender import Enqueue, Sender
+from ..lease.watchdog import Watchdog, in_thread
+from ..ledger import journal
+from ..ledger.batcher import Batcher, GaveUp
+from ..ledger.records import Ledger
+from ..model.events import Events, Outage, logger
+from ..model.options import Settings
+from ..stores import default_store
+from ..stores.base import Session, Store
+from ..stores.memory import MemoryStore
 from .finisher import Finisher
-from .lease import Lease, Term, call_timeout, retry_pause, steady_clock
-from .ledger import Ledger
-from .options import Settings
-from .outbox import Courier, Enqueue
-from .renewer import Renewer
-from .rescue import Absences, Rescuer
-from .stores.base import Session, Store
-from .stores.memory import MemoryStore
-from .watchdog import Watchdog, in_thread
 
 #: Seconds that a worker which is shutting down waits for the store or the broker.
 SHUTDOWN_PATIENCE = 2
@@ -52,7 +53,7 @@ class Site:
         self.settings = settings
         self.events = events
         self.namespace = brokers.namespace(broker, settings.namespace)
-        self.use(store or brokers.default_store(broker))
+        self.use(store or default_store(broker))
 
     def use(self, store: Store) -> None:
         self.store = store
@@ -108,11 +109,9 @@ class Runtime:
         self.watchdog = Watchdog(self.lease, self._announce, spawn)
         self.finisher = Finisher(spawn)
         self.journal = journal.Journal(site.journal_folder, site.namespace, self.ledger, self.events)
-        self.courier = Courier(site.broker, enqueue, retry_pause(ttl))
+        self.sender = Sender(site.broker, enqueue, retry_pause(ttl))
         self.absences = Absences(self.lease)
-        self.rescuer = Rescuer(
-            self.ledger, self.lease, self.absences, self.journal, self.courier, self.events
-        )
+        self.rescuer = Rescuer(self.ledger, self.lease, self.absences, self.journal, self.sender, self.events)
 
     @property
     def hooks(self) -> Hooks:
@@ -124,7 +123,7 @@ class Runtime:
         return not self.stopping or waited < SHUTDOWN_PATIENCE
 
     def by_policy(self, waited: float) -> bool:
-        """The patience that on_store_error asks for."""
+        """The keep_waiting that on_store_error asks for."""
         if self.settings.on_store_error == "run" and (self.outage.failing or waited > self.timeout):
             return False
         return self.until_shutdown(waited)
@@ -143,11 +142,11 @@ class Runtime:
         if self.settings.renewal == "process":
             self._renewer = Renewer(self.site.store, self.site.namespace, self.lease.ttl)
             self.lease.renewed_elsewhere = self._renewer.last_renewal
-        self._keeper = self._thread("lease", self.lease.keep)
+        self._keeper = self._thread("lease", self.lease.run)
         self._thread("events", self._tell_news)
-        self._thread("watchdog", self.watchdog.keep)
-        self._thread("finisher", self.finisher.keep)
-        self._thread("rescue", self.rescuer.keep)
+        self._thread("watchdog", self.watchdog.run)
+        self._thread("finisher", self.finisher.run)
+        self._thread("rescue", self.rescuer.run)
         self._thread("upkeep", self._keep_up)
         self.lease.tried.wait(BOOT_PATIENCE)
         if refusal := self.lease.refusal:
@@ -180,7 +179,7 @@ class Runtime:
             news()
 
     def _keep_up(self) -> None:
-        def patience(_: float) -> bool:
+        def keep_waiting(_: float) -> bool:
             return not self._closed.is_set()
 
         def warn(findings: list[Any]) -> None:
@@ -189,9 +188,9 @@ class Runtime:
 
         warn(brokers.findings(self.site.broker))
         with suppress(GaveUp):
-            warn(self.ledger.call(lambda session: session.check(), patience))
+            warn(self.ledger.call(lambda session: session.check(), keep_waiting))
             while not self._closed.wait(2 * self.lease.ttl / 1000):
-                while self.ledger.call(lambda session: session.prune(), patience):
+                while self.ledger.call(lambda session: session.prune(), keep_waiting):
                     self._closed.wait(0.01)
 
     def close_when_idle(self) -> None:

@@ -33,7 +33,7 @@ class Policy(NamedTuple):
     record_ttl: int
     clock_tolerance: int
     #: The key of the pointer for the job's idempotency key, if it has one.
-    shared: str = ""
+    idempotency_pointer: str = ""
 
 
 class Claimant(NamedTuple):
@@ -50,12 +50,12 @@ class Action(Enum):
     #: Enqueue a delayed copy, then ack.
     DEFER = auto()
     #: Send the recorded outcome through the follow-ups.
-    REPLAY = auto()
+    RESUME_FOLLOW_UPS = auto()
     #: Fail with JobStalled.
     CONDEMN = auto()
     ACK = auto()
     #: Nack, so that the dead-letter queue has a copy, and do nothing else.
-    BURY = auto()
+    DEAD_LETTER = auto()
 
 
 class Decision(NamedTuple):
@@ -81,20 +81,22 @@ def decide(
         return Decision(Action.RUN, _start(job, policy, me))
     if entry.holder == me.id:
         # Our own claim, whose reply was lost, and which a rescuer has touched since.
-        action = Action.REPLAY if entry.state in FINISHED else Action.RUN
+        action = Action.RESUME_FOLLOW_UPS if entry.state in FINISHED else Action.RUN
         return Decision(action, _held_by(me, job, entry))
     if reason := mismatch(entry, job, policy.clock_tolerance):
         if entry.lease:
             return Decision(Action.DEFER, rejected=reason)
         return Decision(Action.RUN, _start(job, policy, me)._replace(token=entry.token + 1), reason)
 
-    if entry.buried and not (entry.retrying and job.attempt > entry.attempt):
-        if is_replay(entry, job):
+    if entry.dead_letters and not (entry.retrying and job.attempt > entry.attempt):
+        if is_resend(entry, job):
             return Decision(Action.RUN, _restart(entry, job, policy, me, stalls=0), "failed")
         if in_dead_letters:
             return Decision(Action.ACK)
-        buried = entry._replace(buried=_with(entry.buried, job.nonce), seen=_with(entry.seen, job.copy_id))
-        return Decision(Action.BURY, buried)
+        listed = entry._replace(
+            dead_letters=_with(entry.dead_letters, job.nonce), seen=_with(entry.seen, job.copy_id)
+        )
+        return Decision(Action.DEAD_LETTER, listed)
     if (entry.state is State.FAILED or entry.retrying) and job.attempt > entry.attempt:
         return Decision(Action.RUN, _restart(entry, job, policy, me, entry.stalls), "other-attempt")
     if not entry.lease or job.attempt < entry.attempt:
@@ -103,13 +105,13 @@ def decide(
     if not (holder_gone or entry.queued):
         return Decision(Action.DEFER)
     if entry.state in FINISHED:
-        return Decision(Action.REPLAY, _held_by(me, job, entry))
+        return Decision(Action.RESUME_FOLLOW_UPS, _held_by(me, job, entry))
     if entry.state is State.WAITING:
         return Decision(Action.RUN, _restart(entry, job, policy, me, entry.stalls))
     end = "interrupted" if entry.state is State.INTERRUPTED else "lost"
     lost = entry._replace(story=_story(entry, end), stalls=entry.stalls + 1)
     if entry.last:
-        condemned = lost._replace(state=State.STALLED, error=STALLED_ERROR, doomed=True)
+        condemned = lost._replace(state=State.STALLED, error=STALLED_ERROR, marked_failed=True)
         return Decision(Action.CONDEMN, _held_by(me, job, condemned))
     return Decision(Action.RUN, _restart(lost, job, policy, me, lost.stalls)._replace(origin=entry.origin))
 
@@ -123,14 +125,14 @@ def mismatch(entry: Entry, job: Job, clock_tolerance: int) -> str:
     return "older-than-job" if abs(job.created - entry.created) > clock_tolerance else ""
 
 
-def is_replay(entry: Entry, job: Job) -> bool:
+def is_resend(entry: Entry, job: Job) -> bool:
     """Whether somebody sent a dead-lettered job again: not the broker, and not we."""
     if job.redelivered or job.copy_id in entry.seen:
         return False
     before_delay, was_delayed, _ = job.nonce.partition(".")
-    if was_delayed and any(nonce.rpartition(".")[2] == before_delay for nonce in entry.buried):
+    if was_delayed and any(nonce.rpartition(".")[2] == before_delay for nonce in entry.dead_letters):
         return True
-    return not job.nonce or job.nonce in entry.buried
+    return not job.nonce or job.nonce in entry.dead_letters
 
 
 def takeover_delay(entry: Entry, *, missing: bool, seen_for: float, in_touch: float) -> float:
@@ -155,7 +157,7 @@ def _start(job: Job, policy: Policy, me: Claimant, stalls: int = 0) -> Entry:
         message_id="" if job.message_id == job.key else job.message_id,
         attempt=job.attempt,
         stalls=stalls,
-        shared=policy.shared,
+        idempotency_pointer=policy.idempotency_pointer,
         lease=me.lease,
         run=me.id,
         holder=me.id,
@@ -165,7 +167,7 @@ def _start(job: Job, policy: Policy, me: Claimant, stalls: int = 0) -> Entry:
         last=stalls >= policy.max_stalls or out_of_retries,
         origin=job.copy_id,
         seen=(job.copy_id,),
-        keep=policy.record_ttl,
+        record_ttl=policy.record_ttl,
         body=job.body,
     )
 
@@ -175,7 +177,7 @@ def _restart(entry: Entry, job: Job, policy: Policy, me: Claimant, stalls: int) 
         # A retry carries the arguments as the last run left them. The job is still known by the first ones.
         created=entry.created,
         digest=entry.digest,
-        shared=entry.shared or policy.shared,
+        idempotency_pointer=entry.idempotency_pointer or policy.idempotency_pointer,
         token=entry.token + 1,
         story=entry.story,
         steps=entry.steps,
@@ -236,7 +238,9 @@ def finish(entry: Entry, done: Entry) -> Entry | None:
     if entry.state is State.STALLED:
         if done.state is not State.COMPLETED:
             return None
-        entry = entry._replace(lease=done.lease, ttl=done.ttl, origin=done.origin, keep=done.keep, buried=())
+        entry = entry._replace(
+            lease=done.lease, ttl=done.ttl, origin=done.origin, record_ttl=done.record_ttl, dead_letters=()
+        )
     elif entry.state is not State.RUNNING:
         # Recorded already, from the journal or in the job's own transaction.
         if entry.holder != done.holder:
@@ -246,10 +250,10 @@ def finish(entry: Entry, done: Entry) -> Entry | None:
     return entry._replace(
         state=done.state,
         holder=done.holder,
-        shared=done.shared,
+        idempotency_pointer=done.idempotency_pointer,
         error=done.error,
         skipped=done.skipped,
-        doomed=done.doomed,
+        marked_failed=done.marked_failed,
         result=done.result,
         story=_story(entry, done.state.label) if incident else (),
     )
@@ -267,16 +271,16 @@ def begin_count(entry: Entry, delivery: str) -> Entry | None:
 
 
 def settle(
-    entry: Entry, delivery: str, *, buried: str | None = None, retrying: bool = False, outlive: int = 0
+    entry: Entry, delivery: str, *, dead_letter: str | None = None, retrying: bool = False, outlive: int = 0
 ) -> Entry | None:
-    """The follow-ups are done. `buried`: the nonce of the copy that is about to be dead-lettered."""
+    """The follow-ups are done. `dead_letter`: the nonce of the copy that is about to be dead-lettered."""
     if entry.holder != delivery:
         return None
-    keep_result = entry.shared or len(entry.result) <= MAX_SETTLED_RESULT
+    keep_result = entry.idempotency_pointer or len(entry.result) <= MAX_SETTLED_RESULT
     lasting: Any = entry[:_LASTING]
     result = entry.result if keep_result else NOT_KEPT
-    settled = Entry(*lasting, keep=entry.keep + outlive, result=result)  # type: ignore[misc]
-    if entry.state is State.COMPLETED and buried is None:
+    settled = Entry(*lasting, record_ttl=entry.record_ttl + outlive, result=result)  # type: ignore[misc]
+    if entry.state is State.COMPLETED and dead_letter is None:
         return settled
     # A stalled job keeps its run, for a late success, and its body, for an operator's retry.
     stalled = entry.state is State.STALLED
@@ -288,7 +292,7 @@ def settle(
         seen=entry.seen,
         error=entry.error,
         retrying=retrying,
-        buried=() if buried is None else (buried,),
+        dead_letters=() if dead_letter is None else (dead_letter,),
     )
 
 
@@ -297,21 +301,21 @@ def finish_and_settle(entry: Entry, done: Entry) -> Entry | None:
     return finished and settle(finished, done.holder)
 
 
-class Sharing(Enum):
+class KeyVerdict(Enum):
     TAKE = auto()
     WAIT = auto()
     REUSE = auto()
     CONFLICT = auto()
 
 
-def share(pointer: Pointer | None, owner: Entry | None, job: Job, shared: str) -> Sharing:
+def judge_key(pointer: Pointer | None, owner: Entry | None, job: Job, pointer_key: str) -> KeyVerdict:
     """What a send does about its idempotency key. `owner` is the record that the key's pointer leads to."""
-    if pointer is None or pointer.key == job.key or owner is None or owner.shared != shared:
-        return Sharing.TAKE
-    completed = owner.state is State.COMPLETED and not owner.buried
+    if pointer is None or pointer.key == job.key or owner is None or owner.idempotency_pointer != pointer_key:
+        return KeyVerdict.TAKE
+    completed = owner.state is State.COMPLETED and not owner.dead_letters
     if not (completed or owner.lease or owner.retrying):
-        return Sharing.TAKE
+        return KeyVerdict.TAKE
     if pointer.digest != job.digest:
-        return Sharing.CONFLICT
+        return KeyVerdict.CONFLICT
     # An unsettled completion may still get its result: the job's own transaction records it early.
-    return Sharing.REUSE if completed and not owner.lease else Sharing.WAIT
+    return KeyVerdict.REUSE if completed and not owner.lease else KeyVerdict.WAIT

@@ -12,18 +12,18 @@ from typing import TYPE_CHECKING, Any
 
 from dramatiq import Actor, Message, MessageProxy
 
-from . import identity, options, rules
-from .batcher import TICK, GaveUp, Patience, Ticket
-from .claim import Claim, Rule
-from .compat import brokers
-from .errors import SettingError
-from .outcome import Ending
-from .record import Entry
+from ..compat import brokers
+from ..errors import SettingError
+from ..lease.claim import Claim, Rule
+from ..ledger.batcher import TICK, GaveUp, KeepWaiting, Ticket
+from ..model import identity, options, rules
+from ..model.outcome import Ending
+from ..model.record import Entry
+from ..stores.base import LEASE_ID_LENGTH
 from .runtime import Runtime
-from .stores.base import LEASE_ID_LENGTH
 
 if TYPE_CHECKING:
-    from .outbox import Enqueue
+    from ..lease.sender import Enqueue
 
 FIRST_DEFERRAL = 250
 LONGEST_DEFERRAL = 30_000
@@ -135,23 +135,23 @@ class Delivery:
             fields = {"state": entry.state.label, "token": entry.token, "stalls": entry.stalls, **fields}
         self.runtime.events.emit(name, **self.about, **fields)
 
-    def write(self, rule: Rule, patience: Patience | None = None) -> bool:
+    def write(self, rule: Rule, keep_waiting: KeepWaiting | None = None) -> bool:
         """Apply a rule to the claimed record, or with on_store_error="run" to our own copy if it must."""
         try:
-            return self.held.update(rule, patience or self.runtime.by_policy)
+            return self.held.update(rule, keep_waiting or self.runtime.by_policy)
         except GaveUp:
             if not self.runtime.runs_without_store:
                 raise
         self.held.offline = True
         return self.held.update(rule, self.runtime.by_policy)
 
-    def await_cover(self, patience: Patience) -> bool:
+    def await_cover(self, keep_waiting: KeepWaiting) -> bool:
         """Wait until the claim is under a live lease. False if it is lost."""
         claim, waited = self.held, 0.0
         while not (claim.offline or claim.lost or claim.covered):
             time.sleep(TICK / 5)
             waited += TICK / 5
-            if not patience(waited):
+            if not keep_waiting(waited):
                 raise GaveUp("the lease is not live")
         return claim.offline or not claim.lost
 
@@ -176,7 +176,7 @@ class Delivery:
         message = Message.decode(self.job.body) if self.job.body else self.message._message
         longest = min(self.runtime.settings.lease_ttl, LONGEST_DEFERRAL)
         delay = min(FIRST_DEFERRAL << min(self._deferrals, 10), longest) if delayed else 0
-        self.runtime.courier.send_copy(
+        self.runtime.sender.send_copy(
             message,
             self.runtime.until_shutdown,
             deferrals=self._deferrals + delayed,

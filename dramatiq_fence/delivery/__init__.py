@@ -1,0 +1,1 @@
+"""One delivery's life in a worker, from its claim to its ack."""

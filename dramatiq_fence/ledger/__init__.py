@@ -1,0 +1,1 @@
+"""How records reach the store: the compare-and-set loop, batching, and the journal."""
