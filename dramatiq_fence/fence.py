@@ -12,11 +12,11 @@ import dramatiq
 from dramatiq import Actor, Broker, Message, MessageProxy, Middleware, Worker
 
 from .compat.actors import stop_event_loop
-from .delivery.runtime import Site
+from .delivery.installation import Installation
 from .errors import SettingError
 from .lease import renewer
 from .ledger import records
-from .links.chain import Chain
+from .links.gate import Gate
 from .model import identity, options
 from .model.events import Events, Listener, logger
 from .model.options import Duration
@@ -75,8 +75,8 @@ class Fence(Middleware):
         if self._store and self._settings.renewal == "process":
             renewer.check(self._store)
         self._broker: Broker | None = None
-        self._site: Site | None = None
-        self._chain: Chain | None = None
+        self._site: Installation | None = None
+        self._gate: Gate | None = None
         self._lock = threading.RLock()
         self._warned = False
 
@@ -94,22 +94,22 @@ class Fence(Middleware):
                 seen = records.Seen.of(session.get(key))
         return public_record(key, seen.entry) if seen.entry else None
 
-    def _settle_on(self, broker: Broker) -> Site:
+    def _settle_on(self, broker: Broker) -> Installation:
         with self._lock:
             if self._site is None or self._site.broker is not broker:
-                if self._chain:
+                if self._gate:
                     raise SettingError("This Fence is in use on another broker. Give each broker its own.")
                 if [each for each in broker.middleware if isinstance(each, Fence)] != [self]:
                     raise SettingError("A Fence has to be added to its broker, and be the only one there.")
-                self._site = Site(self, broker, self._store, self._settings, self._events)
+                self._site = Installation(broker, self._store, self._settings, self._events)
                 self._broker = broker
             return self._site
 
-    def _chain_for(self, broker: Broker) -> Chain:
+    def _gate_for(self, broker: Broker) -> Gate:
         with self._lock:
             site = self._settle_on(broker)
-            self._chain = self._chain or Chain(site)
-            return self._chain
+            self._gate = self._gate or Gate(self, site)
+            return self._gate
 
     @property
     def actor_options(self) -> set[str]:
@@ -123,6 +123,8 @@ class Fence(Middleware):
 
     def after_declare_actor(self, broker: Broker, actor: Actor[Any, Any]) -> None:
         self._broker = self._broker or broker
+        if self._gate:
+            self._gate.watch_sends_of(actor)
 
     def before_enqueue(self, broker: Broker, message: Message[Any], delay: int) -> None:
         self._broker = self._broker or broker
@@ -130,7 +132,7 @@ class Fence(Middleware):
             chosen = options.read(message.options, options.OF_MESSAGE)
         except SettingError:
             # A worker sends on what others wrote. Refused here it is lost; on arrival it is dead-lettered.
-            if self._chain and self._chain.lease_renewal.runtime:
+            if self._gate and self._gate.chain:
                 return
             raise
         if isinstance(message.options.get("record_ttl"), timedelta):
@@ -138,22 +140,22 @@ class Fence(Middleware):
 
     def before_worker_boot(self, broker: Broker, worker: Worker) -> None:
         try:
-            self._chain_for(broker).lease_renewal.before_worker_boot(broker, worker)
+            self._gate_for(broker).boot(worker)
         except Exception as error:
             stop_event_loop()
             # Dramatiq would swallow any other exception, and run every job unfenced.
             raise SettingError(f"The fence could not start: {error}") from error
 
     def before_worker_shutdown(self, broker: Broker, worker: Worker) -> None:
-        if self._chain:
-            self._chain.lease_renewal.before_worker_shutdown(broker, worker)
+        if self._gate:
+            self._gate.begin_shutdown(worker)
 
     def after_worker_shutdown(self, broker: Broker, worker: Worker) -> None:
-        if self._chain:
-            self._chain.lease_renewal.after_worker_shutdown(broker, worker)
+        if self._gate:
+            self._gate.end_shutdown(worker)
 
     def before_process_message(self, broker: Broker, message: MessageProxy) -> None:
-        if not (self._chain or self._warned):
+        if not (self._gate or self._warned):
             self._warned = True
             logger.error(
                 "The Fence was added after the worker had started, so jobs run unfenced. Add it before."

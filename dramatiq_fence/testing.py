@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
 from dramatiq import Broker, Message, Worker, get_broker
 
-from .attempt import BEGUN, step_label
 from .compat.brokers import lineage
 from .compat.stub import InlineWorker
-from .delivery.delivery import CURRENT
-from .delivery.runtime import Runtime
+from .delivery.delivery import CURRENT, Delivery
+from .delivery.phases import Phase
+from .delivery.steps import BEGUN, step_label
 from .fence import Fence
 from .ledger.batcher import Batcher, GaveUp, KeepWaiting
+from .links.chain import Chain
 from .model.events import Event
 from .stores.base import Session, Swapped, Write
 from .stores.memory import MemoryStore
@@ -33,9 +34,12 @@ class _Crash(BaseException):
 
 @dataclass
 class _Fault:
+    """A fault that waits for its job to come to the point where it strikes."""
+
     message_id: str
     after_step: str | None
     strike: Callable[[], None]
+    at_start: bool
     struck: bool = False
 
     def strike_if_due(self, stored_step: str | None) -> None:
@@ -49,6 +53,8 @@ class _Fault:
 
 
 class _InlineBatcher:
+    """Takes the place of a Batcher, and calls the store in the caller's thread."""
+
     def __init__(self, session: Session, *_: object) -> None:
         self._session = session
         self.dead = False
@@ -86,7 +92,7 @@ class Harness:
         self._fault: _Fault | None = None
         self._crashed = False
         self._exit = ExitStack()
-        self._runtime: Runtime | None = None
+        self._chain: Chain | None = None
 
     @property
     def event_names(self) -> list[str]:
@@ -94,7 +100,7 @@ class Harness:
 
     def run(self, message: Message[Any] | None = None) -> None:
         """With no fault. Without a message, it runs what is on the broker already."""
-        if self._runtime is None:
+        if self._chain is None:
             raise RuntimeError("Use the Harness in a `with` block.")
         if message is not None:
             self._broker.enqueue(message)
@@ -120,8 +126,8 @@ class Harness:
             self.run(message)
 
     def __enter__(self) -> Harness:
-        self._chain = self._fence._chain_for(self._broker)
-        if self._chain.lease_renewal.runtime:
+        self._gate = self._fence._gate_for(self._broker)
+        if self._gate.chain:
             raise RuntimeError(
                 "Harness takes the place of a Worker. Stop the one that is running on this broker."
             )
@@ -143,7 +149,7 @@ class Harness:
         return self
 
     def __exit__(self, *exc_info: object) -> None:
-        self._runtime = None
+        self._chain = None
         self._exit.close()
 
     def _note(self, event: Event) -> None:
@@ -151,21 +157,43 @@ class Harness:
             self.events.append(event)
 
     def _boot(self) -> None:
-        self._runtime = self._chain.lease_renewal.runtime = Runtime(
+        chain = self._chain = self._gate.chain = Chain(
             self._site,
-            self._chain.plain_enqueue,
+            self._gate.plain,
+            self._gate.consumers,
             clock=lambda: self._now,
             spawn=lambda work: work(),
             batcher=cast(type[Batcher], _InlineBatcher),
+            wait_for_unknown=0,
         )
         self._crashed = False
-        vars(self._runtime.watchdog)["await_cover"] = lambda claim: claim.covered  # Waiting would not help.
-        self._runtime.lease.renew()
+        chain.stages[Phase.RUNNING] = self._run_with_fault
+        chain.lease.quick_try = 0  # Waiting would not help.
+        chain.lease.renew()
+
+    def _run_with_fault(self, delivery: Delivery) -> Phase:
+        chain, fault, claim = self._chain, self._fault, delivery.held
+        assert chain
+        if not fault or delivery.ending or delivery.message.failed:
+            return chain.lease_renewal.run(delivery)
+        if fault.at_start:
+            fault.strike_if_due(None)
+        phase = chain.lease_renewal.run(delivery)
+        returned = delivery.ending is not None and delivery.ending.exception is None
+        if returned:
+            with suppress(_Crash):
+                fault.strike_if_due(None)
+        if not self._crashed:
+            chain.lease.renew()
+        if self._crashed or (returned and not (claim.covered or claim.guard.spared)):
+            claim.guard.hit, delivery.ending = True, None
+            return Phase.STALE
+        return phase
 
     def _drain(self) -> None:
         for _ in range(MAX_DELIVERIES):
-            assert self._runtime
-            self._runtime.lease.renew()
+            assert self._chain
+            self._chain.lease.renew()
             if (message := self._worker.fetch()) is None:
                 return
             as_sent = Message.decode(message.encode())
@@ -185,18 +213,18 @@ class Harness:
 
     def _recover(self) -> None:
         self._boot()
-        assert self._runtime
+        assert self._chain
         for _ in range(12):
-            self._now += self._runtime.lease.ttl / 4000
-            self._runtime.lease.renew()
-            self._runtime.rescuer.scan()
+            self._now += self._chain.lease.ttl / 4000
+            self._chain.lease.renew()
+            self._chain.rescuer.scan()
         self._drain()
 
     def _lapse(self) -> None:
         delivery = CURRENT.get()
-        assert delivery and self._runtime
-        self._now += self._runtime.lease.ttl / 1000
-        self._runtime.lease.note_loss("unreachable")
+        assert delivery and self._chain
+        self._now += self._chain.lease.ttl / 1000
+        self._chain.lease.note_loss("unreachable")
         guard = delivery.held.guard
         if guard.spared:
             delivery.emit("last_attempt_spared")
@@ -204,9 +232,9 @@ class Harness:
 
     def _die(self) -> None:
         delivery = CURRENT.get()
-        assert delivery and self._runtime
+        assert delivery and self._chain
         self._crashed = delivery.held.guard.hit = True
-        self._runtime.batcher.close()
+        self._chain.batcher.close()
         raise _Crash
 
     def _put_step(self, put: Callable[..., bool], key: str, version: str, name: str, data: bytes) -> bool:
@@ -219,28 +247,11 @@ class Harness:
     def _staging(
         self, message: Message[Any], after_step: str | None, strike: Callable[[], None], *, at_start: bool
     ) -> Iterator[None]:
-        fault = self._fault = _Fault(str(message.message_id), after_step, strike)
-        actor = self._broker.get_actor(message.actor_name)
-        fn = actor.fn
-
-        def staged(*args: Any, **kwargs: Any) -> Any:
-            if at_start:
-                fault.strike_if_due(None)
-            try:
-                result = fn(*args, **kwargs)
-                fault.strike_if_due(None)
-            finally:
-                if self._runtime and not self._crashed:
-                    self._runtime.lease.renew()
-            if (delivery := CURRENT.get()) and not (delivery.held.covered or delivery.held.guard.spared):
-                raise delivery.held.guard.interrupt()
-            return result
-
-        actor.fn = staged
+        fault = self._fault = _Fault(str(message.message_id), after_step, strike, at_start)
         try:
             yield
         finally:
-            actor.fn, self._fault = fn, None
+            self._fault = None
         if not fault.struck:
             missed = (
                 f"never recorded a step {after_step!r}"

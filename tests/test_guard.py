@@ -5,7 +5,14 @@ import threading
 from contextlib import suppress
 
 from dramatiq_fence import LeaseLost
+from dramatiq_fence.compat.threads import outlast_interrupts
 from dramatiq_fence.lease.guard import Guard
+
+
+def call(guard, actor):
+    """The actor's result, in a list that is empty if the run was interrupted."""
+    ending = outlast_interrupts(guard.call, actor)
+    return [ending.repeat()] if ending else []
 
 
 def test_no_interrupt_lands_outside_the_actor_however_it_races():
@@ -25,7 +32,7 @@ def test_no_interrupt_lands_outside_the_actor_however_it_races():
         while min(ends.values()) < 200:
             try:
                 guard = Guard(False)
-                ends[len(guard.call(actor))] += 1
+                ends[len(call(guard, actor))] += 1
                 actor()
             except LeaseLost as error:
                 escaped.append(error)
@@ -46,7 +53,7 @@ def test_whatever_a_run_raises_after_its_interrupt_is_swallowed_but_a_result_cou
             except LeaseLost:
                 return then()
 
-        return guard.call(actor)
+        return call(guard, actor)
 
     assert catching(Guard(False), lambda: 1 / 0) == []
     assert catching(Guard(False), lambda: "done") == ["done"]
@@ -61,7 +68,7 @@ def test_an_interrupt_waits_for_the_end_of_a_shield():
             reached.append("the end of the step")
         reached.append("what follows")
 
-    assert (guard.call(actor), reached) == ([], ["the end of the step"])
+    assert (call(guard, actor), reached) == ([], ["the end of the step"])
 
 
 def test_the_actor_is_interrupted_though_its_helper_thread_was_first():
@@ -77,4 +84,4 @@ def test_the_actor_is_interrupted_though_its_helper_thread_was_first():
         guard.stop()  # The watchdog's next tick.
         reached.append(sum(number for number in range(100)))
 
-    assert (guard.call(actor), reached) == ([], [])
+    assert (call(guard, actor), reached) == ([], [])

@@ -4,6 +4,7 @@ import pytest
 
 from dramatiq_fence import MemoryStore, StoreError
 from dramatiq_fence.lease.claim import Claim
+from dramatiq_fence.lease.guard import Place
 from dramatiq_fence.lease.lease import Lease
 from dramatiq_fence.lease.watchdog import Watchdog
 from dramatiq_fence.ledger.batcher import Batcher
@@ -48,8 +49,8 @@ class Process:
             None, Job("key", "id", "job", 0, ""), rules.Policy(max_stalls, None, 1, 1), me
         ).entry
         _, seen = self.ledger.update("key", NOTHING, lambda _: entry, bool)
-        claim = Claim(self.ledger, self.lease, "key", "me", seen, self.lease.term)
-        claim.guard.inside = True
+        claim = Claim(self.ledger, self.lease, None, "key", "me", seen, self.lease.term)
+        claim.guard.place = Place.INSIDE
         self.watchdog.watch(claim, {})
         return claim
 
@@ -69,7 +70,7 @@ def process():
 
 def test_the_lease_is_renewed_three_times_per_ttl(process):
     process.latency = 2
-    assert process.lease.renew() == TTL / 3 - 2
+    assert process.lease.renew()[0] == TTL / 3 - 2
 
 
 def test_a_run_is_stopped_before_the_lease_expires_counted_from_the_send(process):
@@ -126,7 +127,7 @@ def test_an_outage_ends_being_in_touch_and_is_announced_once(process):
     process.now += 10
     assert process.lease.in_touch() == 10_000
     process.down = True
-    assert [process.lease.renew() for _ in range(4)] == [0, 1, 1, 1]
+    assert [process.lease.renew()[0] for _ in range(4)] == [0, 1, 1, 1]
     process.down = False
     process.lease.renew()
     assert (process.lease.in_touch(), process.events) == (0, [("store_unavailable", None)])

@@ -51,7 +51,7 @@ def table(names, **rows):
 @table(
     "entry, job, facts, token, stalls",
     nothing=(None, JOB, {}, 1, 0),
-    earlier_attempt_failed=(FAILED, RETRY, {}, 2, 0),
+    earlier_attempt_failed_and_cannot_be_rescued=(FAILED._replace(body=b""), RETRY, GONE, 2, 0),
     earlier_attempt_failed_and_settled=(RETRYING, RETRY, {}, 2, 0),
     retry_keeps_the_stalls=(RETRYING._replace(stalls=2), RETRY, {}, 2, 2),
     retry_of_a_message_marked_as_failed=(RETRYING._replace(dead_letters=("",)), RETRY, {}, 2, 0),
@@ -80,6 +80,11 @@ def test_delivery_runs(entry, job, facts, token, stalls):
 )
 def test_duplicate_of_an_unsettled_job_with_a_live_holder_is_deferred(entry):
     assert decide(entry) == (Action.DEFER, None, "")
+
+
+@pytest.mark.parametrize("holder_gone", [False, True])
+def test_retry_waits_for_the_follow_ups_of_the_failure_before_it(holder_gone):
+    assert decide(FAILED, RETRY, holder_gone=holder_gone) == (Action.DEFER, None, "")
 
 
 @table(

@@ -14,7 +14,7 @@ from functools import cached_property
 from dramatiq.cli import import_broker
 
 from ..compat.brokers import lineage
-from ..delivery.runtime import Site
+from ..delivery.installation import Installation
 from ..errors import StoreError
 from ..fence import Fence
 from ..stores.base import Session
@@ -30,7 +30,7 @@ class App:
     timeout: float
 
     @cached_property
-    def site(self) -> Site:
+    def site(self) -> Installation:
         """Imported on first use, so that a command's --help needs no application."""
         sys.path[:0] = map(os.path.abspath, self.paths)
         try:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from dramatiq import Message
 
-from ..attempt import BEGUN
+from ..delivery.steps import BEGUN
 from ..ledger import records
 from ..ledger.records import Seen
 from ..model import identity, outcome

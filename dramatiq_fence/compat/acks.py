@@ -33,7 +33,7 @@ def fetched_key(broker: Any, queue_name: str) -> str:
 
 
 class Acks:
-    """`waiting` belongs to the queue, so that it outlives a consumer that loses its connection."""
+    """One consumer's acks. `waiting` belongs to the queue, and so outlives a lost connection."""
 
     def __init__(self, consumer: Any, waiting: deque[str]) -> None:
         self._consumer = consumer
@@ -42,18 +42,20 @@ class Acks:
 
     @staticmethod
     def suit(consumer: object) -> bool:
-        return (type(consumer).__module__, type(consumer).__name__) == (
-            "dramatiq.brokers.redis",
-            "_RedisConsumer",
-        )
+        """Whether this is Dramatiq's own Redis consumer, with every private attribute that is used here."""
+        kind = f"{type(consumer).__module__}.{type(consumer).__name__}"
+        needs = {"broker", "queue_name", "prefetch", "misses", "message_cache", "queued_message_ids"}
+        known = kind == "dramatiq.brokers.redis._RedisConsumer" and needs <= vars(consumer).keys()
+        return known and hasattr(vars(consumer)["broker"], "broker_id")
 
     @property
     def busy(self) -> bool:
         return time.monotonic() - self._last_message <= BUSY
 
     def add(self, message: MessageProxy) -> None:
-        self._waiting.append(message._message.options["redis_message_id"])
+        """Queue the ack for the consumer's next batch."""
         self.make_room(message)
+        self._waiting.append(message._message.options["redis_message_id"])
 
     def make_room(self, message: MessageProxy) -> None:
         """Stop counting the message against the prefetch."""

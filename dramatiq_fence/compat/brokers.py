@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from contextlib import suppress
+from pickle import PicklingError
 from typing import Any
 from urllib.parse import quote
 
-from dramatiq import Broker, MessageProxy
+from dramatiq import Broker, Message, MessageProxy
 from dramatiq.errors import ConnectionClosed
 
 from ..errors import SettingError
@@ -34,6 +35,14 @@ PASSING = {
     ("botocore", "HTTPClientError"),
     ("pylibmc", "Error"),
 }
+#: Errors that say that this very write will never be taken.
+PERMANENT = {
+    ("dramatiq", "ActorNotFound"),
+    ("dramatiq", "MiddlewareError"),
+    ("dramatiq", "QueueNotFound"),
+    ("dramatiq_sqs", "MessageDelayTooLong"),
+    ("dramatiq_sqs", "MessageTooLarge"),
+}
 #: Refusals of a Redis server that have no class of their own in redis-py.
 PASSING_REPLIES = (
     "MISCONF",
@@ -52,11 +61,24 @@ def lineage(thing: object) -> set[tuple[str, str]]:
 
 
 def is_passing(error: BaseException) -> bool:
+    """Whether the error is known to be an outage, after which the same write will work."""
     kinds = lineage(error)
     refused = ("redis", "ResponseError") in kinds and any(word in str(error) for word in PASSING_REPLIES)
     # What pika raises for a connection that is reset as it opens.
     reset = isinstance(error, ValueError) and "getpeername() failed" in str(error)
     return refused or reset or not kinds.isdisjoint(PASSING)
+
+
+def is_permanent(error: Exception, message: Message[Any] | None) -> bool:
+    """Whether the error is known to come again however often the message, or a result, is written."""
+    if message is not None:
+        try:
+            message.encode()
+        except Exception:
+            return True
+    elif type(error) in (TypeError, ValueError, AttributeError, RecursionError, PicklingError):
+        return True  # What encoders raise.
+    return not lineage(error).isdisjoint(PERMANENT)
 
 
 def is_redis(broker: Broker) -> bool:
@@ -68,11 +90,22 @@ def is_rabbitmq(broker: Broker) -> bool:
 
 
 def check(broker: Broker) -> None:
+    """Refuse, at boot, what would otherwise fail in the middle of a job."""
+    if not hasattr(MessageProxy(Message("", "", (), {}, {})), "_message"):
+        raise SettingError("This Dramatiq's MessageProxy has no `_message`. Upgrade dramatiq-fence.")
     if ("dramatiq_postgres", "PostgresBroker") in lineage(broker):
         raise SettingError(
             "Fence cannot be used with dramatiq-postgres: it keeps one row per message id, so a deferred "
             "copy of a job would overwrite its retry, which is then lost. Use Redis, RabbitMQ or SQS."
         )
+
+
+def unwrap(message: MessageProxy) -> Message[Any]:
+    return message._message
+
+
+def is_redelivered(message: MessageProxy) -> bool:
+    return bool(vars(message).get("redelivered"))
 
 
 def copy_id(message: MessageProxy) -> str:

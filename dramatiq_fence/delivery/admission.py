@@ -1,146 +1,125 @@
-"""Claiming a job: finding out what the rules need to know, and doing what they decide."""
+"""Claiming a job: finding out what the rules need to know, and writing what they decide."""
 
 from __future__ import annotations
 
 import time
-from contextlib import suppress
 from functools import partial
 
-from dramatiq.middleware import Interrupt
-
 from ..compat import brokers
-from ..compat.consumers import is_orphaned
+from ..compat.consumers import Consumers
 from ..lease.claim import Claim
-from ..lease.lease import Term
+from ..lease.lease import Lease, Term
+from ..lease.rescue import Absences
+from ..lease.watchdog import Watchdog
 from ..ledger.batcher import TICK, GaveUp
-from ..ledger.records import NOTHING, Seen
+from ..ledger.journal import Journal
+from ..ledger.records import NOTHING, Ledger, Seen
+from ..ledger.waiting import WaitPolicy
 from ..model import rules
-from ..model.record import Entry, Pointer, State
-from ..model.rules import Action, Decision, KeyVerdict
+from ..model.record import Entry, State
+from ..model.rules import Action, Decision
 from .delivery import Delivery
+
+#: The deferral of a job that could run, but not in this process, which has another job that stalled.
+KEPT_APART = Decision(Action.DEFER)
 
 
 class Admission:
-    decision = Decision(Action.DEFER)
-    #: The record that the decision was made on.
-    found = NOTHING
-    #: Why the delivery is deferred, if not because the record is held.
-    held_back = ""
+    """Decides what a delivery does, and gives it its claim if it gets one."""
 
-    def __init__(self, delivery: Delivery) -> None:
-        self._delivery = delivery
-        self._runtime = delivery.runtime
-        self._term = Term("")
+    def __init__(
+        self,
+        ledger: Ledger,
+        journal: Journal,
+        lease: Lease,
+        watchdog: Watchdog,
+        absences: Absences,
+        consumers: Consumers,
+        waits: WaitPolicy,
+    ) -> None:
+        self._ledger = ledger
+        self._journal = journal
+        self._lease = lease
+        self._watchdog = watchdog
+        self._absences = absences
+        self._consumers = consumers
+        self._waits = waits
+        self._journal_sent_under: Term | None = None
 
-    def claim(self) -> None:
-        """Sets `decision`, and the delivery's claim if it gets one."""
-        delivery, runtime, key = self._delivery, self._runtime, self._delivery.job.key
+    def claim(self, delivery: Delivery) -> tuple[Decision, Entry | None]:
+        """Return the decision and the record that it was made on. A second call finds its own claim."""
+        decision, found, term = Decision(Action.DEFER), None, Term("")
+
+        def rule(seen: Seen) -> Entry | None:
+            nonlocal decision, found, term
+            term, found = self._live_term(), seen.entry
+            decision = self._decide(delivery, seen, self._claimant(delivery, term))
+            return decision.entry
+
+        new_claim = partial(Claim, self._ledger, self._lease, self._waits, delivery.job.key, delivery.id)
         try:
-            runtime.send_journal(self._live_term())
-            applied, seen = self._write()
+            # Once per lease: the store may have come back empty, and then a claim would meet no record.
+            if (live := self._live_term()) is not self._journal_sent_under:
+                self._journal.await_sending(self._waits.for_store)
+                self._journal_sent_under = live
+            applied, seen = self._ledger.update(delivery.job.key, NOTHING, rule, self._waits.for_store)
         except GaveUp:
-            if not runtime.runs_without_store:
-                runtime.left_behind = True
+            if not self._waits.runs_without_store:
                 raise
-            self._run_unfenced()
-            return
-        if applied and self.decision.action is not Action.DEAD_LETTER:
-            delivery.claim = Claim(runtime.ledger, runtime.lease, key, delivery.id, seen, self._term)
-            runtime.watchdog.watch(delivery.claim, delivery.about)
-            runtime.ledger.alias(delivery.job, max(delivery.policy.record_ttl, brokers.WEEK))
-
-    def _write(self) -> tuple[bool, Seen]:
-        runtime, key = self._runtime, self._delivery.job.key
-        while True:
-            # The time limit of this thread's last job can land late. The rules know their own claim again.
-            with suppress(Interrupt):
-                return runtime.ledger.update(key, NOTHING, self._decide, runtime.by_policy)
+            # A fault counts as no record. If a claim was sent it may stand, and the outcome has to follow it.
+            me = self._claimant(delivery, Term("unfenced"))
+            decision = rules.decide(None, delivery.job, delivery.policy, me)
+            assert decision.entry
+            claim = new_claim(Seen(entry=decision.entry._replace(token=0)), term)
+            claim.offline = claim.guard.spared = True
+            delivery.claim = claim
+            delivery.emit("job_ran_unfenced")
+            return decision, None
+        if applied and decision.action is not Action.DEAD_LETTER:
+            delivery.claim = new_claim(seen, term)
+            self._ledger.alias(delivery.job, max(delivery.policy.record_ttl, brokers.WEEK))
+        return decision, found
 
     def _live_term(self) -> Term:
-        runtime, waited = self._runtime, 0.0
-        while not (term := runtime.lease.live_term()):
-            if not runtime.by_policy(waited):
+        waited = 0.0
+        while not (term := self._lease.live_term()):
+            if not self._waits.for_store(waited):
                 raise GaveUp("there is no live lease")
-            runtime.lease.live_term(TICK)
-            waited += TICK
+            time.sleep(TICK / 5)  # Not on the lease's condition: an interrupt could leave that locked.
+            waited += TICK / 5
         return term
 
-    def _claimant(self, term: Term) -> rules.Claimant:
-        lease = self._runtime.lease
-        return rules.Claimant(self._delivery.id, term.id, lease.ttl, lease.worker, int(time.time() * 1000))
+    def _claimant(self, delivery: Delivery, term: Term) -> rules.Claimant:
+        lease = self._lease
+        return rules.Claimant(delivery.id, term.id, lease.ttl, lease.worker, int(time.time() * 1000))
 
-    def _decide(self, seen: Seen) -> Entry | None:
-        delivery, entry = self._delivery, seen.entry
-        self._term = self._live_term()
-        self.found, self.held_back = seen, ""
-        job = (
-            delivery.job._replace(redelivered=True)
-            if entry and is_orphaned(delivery.message)
-            else delivery.job
-        )
-        decide = partial(rules.decide, entry, job, delivery.policy, self._claimant(self._term))
+    def _decide(self, delivery: Delivery, seen: Seen, me: rules.Claimant) -> Decision:
+        entry, job, message = seen.entry, delivery.job, delivery.message
         if entry is None:
-            self.decision = self._decide_unreadable(seen, decide()) if seen.unreadable else decide()
-            return self.decision.entry
+            fresh = rules.decide(None, job, delivery.policy, me)
+            if not seen.unreadable:
+                return fresh
+            # It may be a later release's, and running.
+            running = seen.lease and (self._lease_left(seen.lease) or 0) > 0
+            return (Decision(Action.DEFER) if running else fresh)._replace(rejected="unreadable")
 
-        broker = self._runtime.site.broker
-        buried = bool(entry.dead_letters) and brokers.in_dead_letters(broker, delivery.message, entry.seen)
-        decision = decide(in_dead_letters=buried)
-        if decision.action is Action.DEFER and not decision.rejected and self._holder_is_gone(entry):
+        if self._consumers.is_orphaned(message):
+            job = job._replace(redelivered=True)
+        decide = partial(rules.decide, entry, job, delivery.policy, me)
+        broker = delivery.installation.broker
+        listed = bool(entry.dead_letters) and brokers.in_dead_letters(broker, message, entry.seen)
+        decision = decide(in_dead_letters=listed)
+        held = decision.action is Action.DEFER and not decision.rejected
+        if held and self._absences.takeover_delay(entry, self._lease_left(entry.lease)) <= 0:
             decision = decide(holder_gone=True)
-        after = decision.entry
-        if after and entry.state is State.RUNNING:
+        if not (after := decision.entry):
+            return decision
+        if entry.state is State.RUNNING:
             # The run may have left its outcome on this host. Our write then meets it, and we decide again.
-            self._runtime.journal.send_on(self._runtime.by_policy, only=delivery.job.key)
-        starts_suspect = after and decision.action is Action.RUN and after.stalls
-        if after and starts_suspect and not self._runtime.watchdog.admit(delivery.id, after.last):
-            decision, self.held_back = Decision(Action.DEFER), "kept-apart"
-        self.decision = decision
-        return decision.entry
+            self._journal.await_sending(self._waits.for_store, only=job.key)
+        if decision.action is Action.RUN and after.stalls and not self._watchdog.admit(me.id, after.last):
+            return KEPT_APART
+        return decision
 
     def _lease_left(self, lease: str) -> int | None:
-        return self._runtime.ledger.call(lambda session: session.lease_left(lease), self._runtime.by_policy)
-
-    def _decide_unreadable(self, seen: Seen, fresh: Decision) -> Decision:
-        # It may be a later release's, and running.
-        if seen.lease and (self._lease_left(seen.lease) or 0) > 0:
-            return Decision(Action.DEFER, rejected="unreadable")
-        return fresh._replace(rejected="unreadable")
-
-    def _holder_is_gone(self, entry: Entry) -> bool:
-        return self._runtime.absences.takeover_delay(entry, self._lease_left(entry.lease)) <= 0
-
-    def _run_unfenced(self) -> None:
-        """A fault counts as no record. If a claim was sent it may stand, and the outcome has to follow it."""
-        delivery, runtime = self._delivery, self._runtime
-        self.found = NOTHING
-        self.decision = rules.decide(None, delivery.job, delivery.policy, self._claimant(Term("unfenced")))
-        assert self.decision.entry
-        seen = Seen(entry=self.decision.entry._replace(token=0))
-        claim = delivery.claim = Claim(
-            runtime.ledger, runtime.lease, delivery.job.key, delivery.id, seen, self._term
-        )
-        claim.offline = claim.guard.spared = True
-        delivery.emit("job_ran_unfenced")
-
-    def share(self) -> tuple[KeyVerdict, Entry | None]:
-        """Take the job's idempotency key, or find the record of the job that has it."""
-        delivery, ledger, keep_waiting = self._delivery, self._runtime.ledger, self._runtime.by_policy
-        job, shared = (
-            delivery.job._replace(digest=delivery.held.entry.digest),
-            delivery.held.entry.idempotency_pointer,
-        )
-        try:
-            while not delivery.held.offline:
-                seen = ledger.read(shared, keep_waiting)
-                other = seen.pointer and seen.pointer.key != job.key
-                owner = ledger.read(seen.pointer.key, keep_waiting).entry if seen.pointer and other else None
-                verdict = rules.judge_key(seen.pointer, owner, job, shared)
-                if verdict is not KeyVerdict.TAKE or ledger.point(
-                    shared, seen, Pointer(job.key, job.digest), None, keep_waiting
-                ):
-                    return verdict, owner
-        except GaveUp:
-            if not self._runtime.runs_without_store:
-                raise
-        return KeyVerdict.TAKE, None
+        return self._ledger.call(lambda session: session.lease_left(lease), self._waits.for_store)

@@ -1,213 +1,242 @@
-"""Seeing a recorded outcome through the other middleware, and settling the record."""
+"""What the other middleware do about a delivery: each hook is called once, and what it sends gets through."""
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
-from dramatiq import Message
+from dramatiq import Broker, Message, MessageProxy
+from dramatiq.middleware import Interrupt, MiddlewareError
 
 from ..compat import brokers
-from ..compat.hooks import Hook, Role
-from ..lease.sender import Outbox
+from ..compat.hooks import MOMENTS, Hook, Role
+from ..compat.threads import outlast_interrupts
+from ..lease.sender import Sender
 from ..ledger.batcher import GaveUp
+from ..ledger.waiting import WaitPolicy
 from ..model import identity, rules
-from ..model.outcome import Ending, recorded_ending
-from ..model.record import Pointer, State
-from .delivery import Delivery, Phase
+from ..model.ending import Ending
+from ..model.record import State
+from .delivery import CURRENT, Delivery
+from .phases import CutShort, Phase
+
+T = TypeVar("T")
+Send = Callable[[Message[Any]], Message[Any]]
 
 #: Milliseconds before a retry that Retries could not decide on: its own shortest default.
 FALLBACK_RETRY_DELAY = 15_000
+#: Seconds for which a follow-up is repeated through errors that are not known to pass.
+WAIT_FOR_UNKNOWN = 300
+#: The phases in which the outcome is recorded and this delivery's to tell.
+TELLING = (Phase.RECORDED, Phase.FOLLOWED_UP, Phase.SETTLED)
+IN_DOUBT = "Counting a barrier was cut short. The group's callback may never be sent."
+
+
+def tapped(hook: Hook, broker: Broker, message: MessageProxy, *args: Any, **kwargs: Any) -> None:
+    """Dramatiq's call of another middleware's hook arrives here."""
+    call = partial(hook.bind(), broker, message, *args, **kwargs)
+    delivery = CURRENT.get()
+    if delivery and delivery.message is message and not delivery.follow_ups.calling:
+        delivery.follow_ups.call_once(hook, call)
+    else:
+        call()
 
 
 class FollowUps:
-    def __init__(self, delivery: Delivery) -> None:
+    """Stands around each hook of one delivery. A follow-up that meets an outage waits inside its hook."""
+
+    #: The hook that is being called.
+    calling: Hook | None = None
+    #: Milliseconds until the retry is due, once one has been sent.
+    retry_delay: int | None = None
+
+    def __init__(self, delivery: Delivery, sender: Sender, waits: WaitPolicy, wait_for_unknown: float):
         self._delivery = delivery
-        self._runtime = delivery.runtime
-        self._message = delivery.message
-        self._entry = delivery.held.entry
-        self._replayed = delivery.ending is None
-        self._ending: Ending = delivery.ending or recorded_ending(self._entry)
-        self._outbox = Outbox(self._runtime.sender)
-        self._retry: tuple[Message[Any], int | None] | None = None
-        self._barriers: list[Hook] = []
+        self._sender = sender
+        self._waits = waits
+        self._wait_for_unknown = wait_for_unknown
+        #: For each hook that is done, and for the one being called, how many messages of each kind it sent.
+        self._called: dict[object, dict[object, int]] = {}
+        self._sent: dict[object, int] = {}
+        self._sent_by_actor: Counter[object] = Counter()
 
-    @property
-    def exception(self) -> BaseException | None:
-        return self._ending.exception
-
-    def run(self, extra: Callable[[], None] | None = None) -> None:
-        """`extra` is one more follow-up. The delivery is DONE or STALE afterwards."""
-        delivery = self._delivery
-        if not delivery.opened:
-            delivery.opened = True
-            delivery.hooks.open(self._message, may_veto=False)
-            delivery.hooks.disarm(self._message)
-        self._message.failed = self._entry.marked_failed
+    def call_once(self, hook: Hook, call: Callable[[], object]) -> None:
+        """Call a hook unless it is done. One that is interrupted is undone, and called again later."""
+        delivery, key = self._delivery, (id(hook.middleware), hook.source, MOMENTS[hook.name])
+        if key in self._called:
+            return
+        options = brokers.unwrap(delivery.message).options
+        before, self._sent = options.copy(), {}
         try:
-            self._call_hooks()
-            if extra:
-                self._as_follow_up("fence", extra)
-            self._outbox.flush(self._still_ours, self._failed)
-            self._count_barriers()
-            self._send_retry()
-            self._store_failure()
-        except GaveUp:
-            if not delivery.held.lost:
-                raise
-        settled = not self._entry.lease or self._settle()
-        delivery.dead = settled and self._message.failed
-        delivery.enter(Phase.DONE if settled else Phase.STALE)
-
-    def _still_ours(self, waited: float) -> bool:
-        # A write that was held up must not land on top of what a later holder has done since.
-        keep_waiting = self._runtime.until_shutdown
-        if not self._runtime.runs_without_store and not self._delivery.await_cover(keep_waiting):
-            return False
-        return keep_waiting(waited)
-
-    def _call_hooks(self) -> None:
-        result, exception, skipped = self._ending
-        if exception is None:
-            self._each_hook({} if skipped else {"result": result})
-        elif not self._replayed:
-            self._each_hook({"exception": exception})
-        else:
-            self._message.stuff_exception(exception)
-            try:
-                raise exception
-            except BaseException:  # Hooks read the traceback of the exception that is being handled.
-                self._each_hook({"exception": exception})
-
-    def _each_hook(self, outcome: dict[str, Any]) -> None:
-        hooks = self._delivery.hooks
-        self._delivery.opened = False
-        for hook in hooks.after_process if outcome else hooks.after_skip:
-            if hook.role is Role.BARRIER and "result" in outcome and hook.counts(self._message):
-                self._barriers.append(hook)
-            elif hook.role is Role.RETRIES and self._is_final():
-                self._message.fail()
+            self.calling = hook
+            if delivery.phase is Phase.ADMITTED:
+                self._begin(call)
+            elif hook.role is Role.OTHER:
+                call()
             else:
-                self._call(hook, outcome)
+                self._call_with_care(hook, call, key)
+            self._called[key] = self._sent
+        except Interrupt:
+            options.clear()  # Retries counts in place.
+            options.update(before)
+            raise
+        except BaseException as error:
+            self._called[key] = self._sent
+            if isinstance(error, Exception) and delivery.phase in TELLING:
+                self._failed(hook, error)
+            raise
+        finally:
+            self.calling = None
+
+    def _begin(self, call: Callable[[], object]) -> None:
+        try:
+            call()
+        except (MiddlewareError, Interrupt) as error:
+            # It ends the attempt, as in Dramatiq. But nothing vetoes the follow-ups of a job that has ended.
+            if not self._delivery.ending:
+                self._delivery.ending = Ending(exception=error)
+                raise
+
+    def _call_with_care(self, hook: Hook, call: Callable[[], object], key: object) -> None:
+        delivery, ending = self._delivery, self._delivery.ending
+        if not (ending and delivery.phase in TELLING):
+            if hook.role not in (Role.RESULTS, Role.STATUS):
+                call()
+        elif hook.role is Role.RESULTS:
+            self._insist(call)
+        elif hook.name != "after_process_message":
+            call()
+        elif hook.role is Role.RETRIES and self._is_final():
+            delivery.message.fail()
+        elif ending.exception is None and delivery.message.options.get(hook.barrier_option):
+            self._count(hook, call, key)
+        else:
+            call()
 
     def _is_final(self) -> bool:
         # Retries retries whatever it is shown, and may not know a stand-in for an exception in `throws`.
-        return self._replayed and self._ending.exception is not None and self._entry.state is not State.FAILED
+        ending, state = self._delivery.ending, self._delivery.held.entry.state
+        return bool(ending and ending.from_record and ending.exception and state is not State.FAILED)
 
-    def _call(self, hook: Hook, outcome: dict[str, Any]) -> None:
-        call: Callable[[], object] = partial(hook.call, self._runtime.site.broker, self._message, **outcome)
-        if hook.role is Role.RESULTS:
-            call = partial(self._outbox.attempt, call)
-        if not self._as_follow_up(hook.name, call) and hook.role is Role.RETRIES and not self._retry:
-            # Dramatiq would ack the job, and lose it.
-            if self._replayed:
-                retry = self._message.copy(options={"retries": self._entry.attempt + 1})
-                self._retry = retry, FALLBACK_RETRY_DELAY
-            else:
-                self._message.fail()
-
-    def _as_follow_up(self, source: str, call: Callable[[], object]) -> bool:
-        self._delivery.enqueue = partial(self._enqueue, source)
+    def _count(self, hook: Hook, call: Callable[[], object], key: object) -> None:
+        """A count cannot be repeated, so it waits for its back end, and is noted before it is made."""
+        delivery, claim = self._delivery, self._delivery.held
+        in_doubt = partial(delivery.emit, "follow_up_failed", reason="barrier-in-doubt", detail=IN_DOUBT)
+        if claim.granted.counted:
+            in_doubt(claim.entry)
+            return
+        self._insist(partial(hook.middleware.rate_limiter_backend.add, "dramatiq-fence-probe", 0, 1000))
         try:
+            if not claim.write(partial(rules.begin_count, delivery=delivery.id)):
+                raise CutShort(Phase.STALE)
+        except GaveUp:
+            raise CutShort(None) from None
+        try:
+            self._called[key] = self._sent
             call()
-        except Exception as error:
-            self._failed(error, source)
-            return False
-        finally:
-            self._delivery.enqueue = None
-        return True
+        except Interrupt:
+            in_doubt(claim.entry)
 
-    def _failed(self, error: Exception, source: str = "the outbox") -> None:
-        detail = f"{type(error).__name__} in {source}. It is not tried again."
-        self._delivery.emit("follow_up_failed", self._entry, reason="error", detail=detail, exception=error)
+    def _failed(self, hook: Hook, error: Exception) -> None:
+        delivery, message = self._delivery, self._delivery.message
+        detail = f"{type(error).__name__} in {hook.source}. It is not tried again."
+        delivery.emit("follow_up_failed", delivery.held.entry, reason="error", detail=detail, exception=error)
+        if hook.role is Role.RETRIES and self.retry_delay is None and not message.failed:
+            # Dramatiq would ack the job, and lose it. A stand-in may lack what `retry_when` looked for.
+            if delivery.ending and delivery.ending.from_record:
+                retry = message.copy(options={"retries": delivery.job.attempt + 1})
+                delivery.installation.broker.enqueue(retry, delay=FALLBACK_RETRY_DELAY)
+            else:
+                message.fail()
 
-    def _enqueue(self, source: str, message: Message[Any], *, delay: int | None = None) -> Message[Any]:
+    def enqueue(self, send: Send, message: Message[Any], delay: int | None) -> Message[Any]:
+        """Send what this delivery's actor or hooks enqueue."""
+        delivery, hook = self._delivery, self.calling
+        own = str(message.message_id) == delivery.job.message_id and message.actor_name == delivery.job.actor
+        if hook and delivery.phase in TELLING and (own or delivery.phase is not Phase.SETTLED):
+            # Here and not around the hook, which may have counted a barrier.
+            return outlast_interrupts(self._follow_up, hook, send, message, delay, own)
+        if own and Phase.ADMITTED <= delivery.phase <= Phase.RUNNING:
+            self._sent_by_actor[message.actor_name] += 1
+            message = self._derive(message, "actor", self._sent_by_actor[message.actor_name])
+            key = delivery.idempotency_key
+            if (
+                key
+                and delivery.phase is Phase.RUNNING
+                and message.options.get("idempotency_key") in (None, key)
+            ):
+                message.options["idempotency_key"] = False  # Or it would be handed this run's result.
+        return send(message)
+
+    def _follow_up(
+        self, hook: Hook, send: Send, message: Message[Any], delay: int | None, own: bool
+    ) -> Message[Any]:
         delivery = self._delivery
-        if self.exception and delivery.is_own(message) and identity.attempt_of(message) > self._entry.attempt:
-            # The retry goes last: once it is claimed, nobody can do this attempt's other follow-ups.
-            if not self._is_final():
-                self._retry = message.copy(), delay
+        failed = delivery.ending and delivery.ending.exception and not delivery.ending.skipped
+        if own and failed and identity.attempt_of(message) > delivery.job.attempt:
+            return self._retry(send, message, delay)
+        kind = (hook.source, message.actor_name)
+        count = self._sent.get(kind, 0) + 1
+        earlier = sum(sent.get(kind, 0) for sent in self._called.values() if sent is not self._sent)
+        copy = self._derive(message, hook.source, earlier + count)
+        # What a barrier has released, nobody else would send: not even whoever takes the job over.
+        sent = self._insist(partial(send, copy), copy, irreplaceable=hook.role is Role.BARRIER)
+        self._sent[kind] = count
+        return sent
+
+    def _retry(self, send: Send, message: Message[Any], delay: int | None) -> Message[Any]:
+        if self._is_final():
             return message
-        copy = delivery.derive(message, source)
-        sent: Message[Any] | None = self._outbox.attempt(
-            partial(self._runtime.sender.enqueue, copy, delay=delay)
-        )
-        return sent or copy
-
-    def _count_barriers(self) -> None:
-        if not self._barriers:
-            return
-        if self._entry.counted:
-            detail = "Its worker was lost while it counted a barrier. The group's callback may never be sent."
-            self._delivery.emit("follow_up_failed", self._entry, reason="barrier-in-doubt", detail=detail)
-            return
-        # A count cannot be repeated, so it waits until its back end answers, and is noted before it is made.
-        for hook in self._barriers:
-            probe = partial(hook.middleware.rate_limiter_backend.add, "dramatiq-fence-probe", 0, 1000)
-            self._as_follow_up("a barrier's back end", partial(self._outbox.attempt, probe))
-        self._outbox.flush(self._still_ours, self._failed)
-        if self._delivery.write(partial(rules.begin_count, delivery=self._delivery.id)):
-            for hook in self._barriers:
-                self._call(hook, {"result": self._ending.result})
-            # Even if the claim is lost by now: nobody else would send what the barrier released.
-            self._outbox.flush(self._runtime.until_shutdown, self._failed)
-
-    def _send_retry(self) -> None:
-        if not self._retry:
-            return
-        retry, delay = self._retry
         try:
-            self._runtime.sender.insist(
-                partial(self._runtime.sender.send_ours, retry, delay), self._still_ours
-            )
-        except GaveUp:
+            # A nonce per try: one whose reply was lost leaves a twin, which must not pass for a resend.
+            sent = self._insist(lambda: send(identity.with_nonce(message)), message)
+        except Exception:
+            self._delivery.message.fail()
             raise
-        except Exception as error:
-            self._failed(error, "the retry")
-            self._retry = None
-            self._message.fail()
+        self.retry_delay = int(delay or 0)
+        return sent
 
-    def _store_failure(self) -> None:
-        # Results would do it after the nack, when nobody repeats it and it could overwrite a late success.
-        if self._message.failed:
-            for hook in self._delivery.hooks.after_nack:
-                if hook.role is Role.RESULTS:
-                    if not self._still_ours(0):
-                        raise GaveUp("the follow-ups are no longer ours")
-                    self._call(hook, {})
-            self._outbox.flush(self._still_ours, self._failed)
+    def _derive(self, message: Message[Any], source: str, ordinal: int) -> Message[Any]:
+        """Give a message that this job enqueues an identity, which is the same if the job does so again."""
+        delivery, claim = self._delivery, self._delivery.held
+        place = (source, message.actor_name, ordinal)
+        if source == "GroupCallbacks":
+            # Whichever member releases the barrier, the callback is the group's.
+            return identity.with_identity(message, delivery.message.options.get(identity.GROUP), *place)
+        parent = (delivery.job.key, claim.granted.origin, claim.entry.attempt, claim.entry.state.value)
+        return identity.with_identity(message, *parent, *place)
 
-    def _settle(self) -> bool:
-        delivery, runtime, job = self._delivery, self._runtime, self._delivery.job
-        dead = self._message.failed
-        outlive = brokers.dead_letter_ttl(runtime.site.broker) if dead else 0
-        if self._retry:
-            outlive = max(outlive, int(self._retry[1] or 0) + 10 * runtime.settings.lease_ttl)
-        if not (delivery.held.offline or delivery.held.lost):
-            self._expire_pointers(self._entry.record_ttl + outlive)
-        buried = job.nonce if dead else None
-        rule = partial(
-            rules.settle,
-            delivery=delivery.id,
-            dead_letter=buried,
-            retrying=bool(self._retry),
-            outlive=outlive,
-        )
-        delivery.held.closed = True
-        return delivery.write(rule)
+    def _insist(
+        self, write: Callable[[], T], message: Message[Any] | None = None, *, irreplaceable: bool = False
+    ) -> T:
+        """Repeat a write until it works. Only an error that is known to be permanent reaches the hook."""
+        claim = self._delivery.held
+        irreplaceable |= not claim.entry.lease
+        keep_waiting = self._waits.until_shutdown if irreplaceable else self._is_still_ours
 
-    def _expire_pointers(self, keep: int) -> None:
-        ledger, job, shared = self._runtime.ledger, self._delivery.job, self._entry.idempotency_pointer
-        ledger.alias(job, keep)
-        if not shared:
-            return
-        try:
-            seen = ledger.read(shared, self._runtime.by_policy)
-            if seen.pointer is None or seen.pointer.key == job.key:
-                ledger.point(
-                    shared, seen, Pointer(job.key, self._entry.digest), keep, self._runtime.by_policy
+        def is_final(error: Exception, waited: float) -> bool:
+            if brokers.is_passing(error):
+                return False
+            if brokers.is_permanent(error, message):
+                return True
+            if waited >= self._wait_for_unknown and not irreplaceable:
+                detail = f"{type(error).__name__} does not pass, so the job is dead-lettered unsettled."
+                self._delivery.emit(
+                    "follow_up_failed", claim.entry, reason="stuck", detail=detail, exception=error
                 )
+                raise CutShort(Phase.STUCK)
+            return False
+
+        try:
+            if not keep_waiting(0):
+                raise GaveUp("the follow-ups are no longer ours")
+            return self._sender.insist(write, keep_waiting, is_final)
         except GaveUp:
-            if not self._runtime.runs_without_store:
-                raise
+            raise CutShort(Phase.STALE if claim.lost else None) from None
+
+    def _is_still_ours(self, waited: float) -> bool:
+        # A write that was held up must not land on top of what a later holder has done since.
+        ours = self._waits.runs_without_store or self._delivery.held.await_cover()
+        return ours and self._waits.until_shutdown(waited)

@@ -30,9 +30,9 @@ class Completion:
 
 
 def open_transaction(delivery: Delivery, connection: Any) -> Any:
-    if ("dramatiq_fence", "PostgresStore") not in lineage(delivery.runtime.site.store):
+    if ("dramatiq_fence", "PostgresStore") not in lineage(delivery.installation.store):
         raise SettingError(
-            f"attempt.transaction needs the PostgreSQL store, not {delivery.runtime.site.store!r}."
+            f"attempt.transaction needs the PostgreSQL store, not {delivery.installation.store!r}."
         )
     kinds = lineage(connection)
     if kinds.isdisjoint({("psycopg", "Connection"), ("psycopg", "AsyncConnection")}):
@@ -55,16 +55,15 @@ class _Commit:
     """Gives the statements to execute. Each is repeated, made anew, until it finds the record."""
 
     def __init__(self, delivery: Delivery) -> None:
-        self._runtime = delivery.runtime
-        self._store: Any = delivery.runtime.site.store
-        self._namespace = delivery.runtime.site.namespace
+        self._store: Any = delivery.installation.store
+        self._namespace = delivery.installation.namespace
         self._claim = delivery.held
         self.guard = delivery.held.guard
         self.completion = Completion()
         self._written: Seen | None = None
         # If the process freezes before its COMMIT, the server ends the transaction and frees the record.
         self.time_limit = (
-            f"SET LOCAL idle_in_transaction_session_timeout = {min(delivery.runtime.lease.ttl, 2**31 - 1)}",
+            f"SET LOCAL idle_in_transaction_session_timeout = {min(self._claim.lease.ttl, 2**31 - 1)}",
             None,
         )
 
@@ -75,9 +74,9 @@ class _Commit:
     def catch_up(self, version: str) -> None:
         """After a statement missed the record, which we believed to have `version`."""
         try:
-            self._claim.refresh(self._runtime.until_shutdown)
+            self._claim.refresh(self._claim.waits.until_shutdown)
             if self._claim.seen.entry is None:
-                self._claim.adopt(self._runtime.until_shutdown)
+                self._claim.adopt(self._claim.waits.until_shutdown)
         except GaveUp:
             raise self.guard.interrupt() from None
         if not rules.owns_run(self._claim.seen.entry, self._claim.id):
@@ -89,7 +88,7 @@ class _Commit:
         claim = self._claim
         done = claim.entry._replace(state=State.COMPLETED, result=outcome.pack(self.completion.result))
         while True:
-            seen, self._term = claim.seen, self._runtime.lease.term
+            seen, self._term = claim.seen, self._claim.lease.term
             if rules.awaits_report(seen.entry, done):
                 time.sleep(TICK)
                 self.catch_up("")

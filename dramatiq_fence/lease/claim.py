@@ -6,8 +6,9 @@ import threading
 import time
 from collections.abc import Callable
 
-from ..ledger.batcher import KeepWaiting, Ticket
+from ..ledger.batcher import TICK, GaveUp, KeepWaiting
 from ..ledger.records import Ledger, Seen
+from ..ledger.waiting import WaitPolicy
 from ..model import rules
 from ..model.identity import random_hex
 from ..model.record import Entry
@@ -18,15 +19,20 @@ Rule = Callable[[Entry], Entry | None]
 
 
 class Claim:
-    """Its own thread, its steps and the watchdog may all write at once: each write is a compare-and-set."""
+    """The right to write a job's record, until another delivery takes it over.
 
-    def __init__(self, ledger: Ledger, lease: Lease, key: str, delivery: str, seen: Seen, term: Term) -> None:
+    The job's own thread, its steps and the watchdog may all write at once: each write is a compare-and-set.
+    """
+
+    def __init__(
+        self, ledger: Ledger, lease: Lease, waits: WaitPolicy, key: str, delivery: str, seen: Seen, term: Term
+    ) -> None:
         assert seen.entry
         self.key = key
         self.id = delivery
         self.seen = seen
-        #: The record as it last was while it was ours.
-        self.entry = seen.entry
+        #: The record as it was claimed, and as it last was while it was ours.
+        self.granted = self.entry = seen.entry
         #: The term that the store is known to hold the record under.
         self.term = term
         self.guard = Guard(spared=self.entry.last or self.entry.run != delivery)
@@ -34,8 +40,9 @@ class Claim:
         self.offline = False
         #: Its last write has begun. Adopting it now could write a settled record that has expired again.
         self.closed = False
-        self._ledger = ledger
-        self._lease = lease
+        self.ledger = ledger
+        self.lease = lease
+        self.waits = waits
         self._lock = threading.Lock()
 
     @property
@@ -46,7 +53,7 @@ class Claim:
 
     @property
     def covered(self) -> bool:
-        return self._lease.covers(self.term)
+        return self.lease.covers(self.term)
 
     def _current(self, seen: Seen) -> Entry | None:
         if seen.entry:
@@ -78,8 +85,10 @@ class Claim:
                 if seen.entry and (written_under or seen.entry.holder == self.id):
                     self.entry = seen.entry
 
-    def update(self, rule: Rule, keep_waiting: KeepWaiting, *, aside: bool = False) -> bool:
-        """`aside`: the caller may be another thread than the run's own."""
+    def update(
+        self, rule: Rule, keep_waiting: KeepWaiting, *, aside: bool = False, version: str = ""
+    ) -> bool:
+        """Apply a rule to the record. `aside`: the caller may be another thread than the run's own."""
         if self.offline:
             entry = rule(self.entry)
             self.entry = entry or self.entry
@@ -88,22 +97,46 @@ class Claim:
 
         def apply(seen: Seen) -> Entry | None:
             nonlocal term
-            term = self._lease.term
+            term = self.lease.term
             return self.next_entry(rule, seen, term)
 
-        applied, seen = self._ledger.update(self.key, before, apply, keep_waiting)
+        applied, seen = self.ledger.update(self.key, before, apply, keep_waiting, version)
         self.note(seen, term if applied else None, unless_since=before if aside else None)
         return applied
 
-    def post(self, rule: Rule) -> Ticket | None:
-        """Send what `update` would try first, and do not wait for it."""
-        seen = self.seen
-        entry = self.next_entry(rule, seen, self._lease.term)
-        return entry and self._ledger.post(self.key, seen, entry)
+    def write(self, rule: Rule, keep_waiting: KeepWaiting | None = None, *, version: str = "") -> bool:
+        """Apply a rule to the record, or with on_store_error="run" to our own copy of it if need be."""
+        try:
+            return self.update(rule, keep_waiting or self.waits.for_store, version=version)
+        except GaveUp:
+            if not self.waits.runs_without_store:
+                raise
+        self.offline = True
+        return self.update(rule, self.waits.for_store)
+
+    def await_cover(self) -> bool:
+        """Wait until the claim is under a live lease. False if it is lost."""
+        waited = 0.0
+        while not (self.offline or self.lost or self.covered):
+            time.sleep(TICK / 5)
+            if not self.waits.until_shutdown(waited := waited + TICK / 5):
+                raise GaveUp("the lease is not live")
+        return self.offline or not self.lost
+
+    def check(self) -> None:
+        """Raise LeaseLost if the run should stop. After a freeze, re-adopting gets a quick try first."""
+        if self.guard.spared:
+            return
+        for _ in range(10):
+            if self.covered or self.lost or self.guard.stopping or not self.lease.quick_try:
+                break
+            time.sleep(self.lease.quick_try / 10)
+        if self.lost or self.guard.hit or not self.covered:
+            raise self.guard.interrupt()
 
     def refresh(self, keep_waiting: KeepWaiting) -> None:
         before = self.seen
-        self.note(self._ledger.read(self.key, keep_waiting), unless_since=before)
+        self.note(self.ledger.read(self.key, keep_waiting), unless_since=before)
 
     def adopt(self, keep_waiting: KeepWaiting) -> None:
         def rule(entry: Entry) -> Entry | None:
@@ -115,7 +148,7 @@ class Claim:
         prefix = self.entry.steps
         if not prefix:
             return {}
-        steps = self._ledger.call(lambda session: session.steps(self.key), keep_waiting)
+        steps = self.ledger.call(lambda session: session.steps(self.key), keep_waiting)
         return {name[len(prefix) :]: data for name, data in steps.items() if name.startswith(prefix)}
 
     def put_step(self, name: str, data: bytes, keep_waiting: KeepWaiting) -> bool:
@@ -140,6 +173,4 @@ class Claim:
                     time.sleep(0.005)  # The row is locked.
 
     def _put(self, version: str, name: str, data: bytes, keep_waiting: KeepWaiting) -> bool:
-        return self._ledger.call(
-            lambda session: session.put_step(self.key, version, name, data), keep_waiting
-        )
+        return self.ledger.call(lambda session: session.put_step(self.key, version, name, data), keep_waiting)

@@ -8,10 +8,13 @@ import time
 import types
 from collections.abc import Awaitable, Callable, Generator, Iterator
 from contextlib import contextmanager
+from enum import IntEnum, auto
 from typing import Any, TypeVar
 
 from ..compat import interrupts
+from ..compat.threads import outlast_interrupts
 from ..errors import LeaseLost
+from ..model.ending import Ending
 
 T = TypeVar("T")
 
@@ -20,9 +23,20 @@ class _Cancelled(LeaseLost, asyncio.CancelledError):
     """What a coroutine sees. asyncio cancels the tasks that it waits for only on a CancelledError."""
 
 
+class Place(IntEnum):
+    """Where a run is, as to the call of its actor."""
+
+    BEFORE = auto()
+    INSIDE = auto()
+    RETURNED = auto()
+    RAISED = auto()
+
+
 class Guard:
-    #: The actor is being called, and it has been left.
-    inside = left = False
+    """Calls one run's actor, and raises LeaseLost in it when told to stop it."""
+
+    place = Place.BEFORE
+    #: The run has been told to stop.
     stopping = False
     #: LeaseLost has been raised in the run. Whatever the run raises from then on is a stall.
     hit = False
@@ -34,6 +48,7 @@ class Guard:
     def __init__(self, spared: bool) -> None:
         #: No other run can overlap this one.
         self.spared = spared
+        self.ending = Ending()
         # Leaving the actor takes the lock too, so no interrupt can be sent after a run has left.
         self._lock = threading.Lock()
         #: The thread of each step that is in progress.
@@ -92,35 +107,40 @@ class Guard:
         if self.stopping:
             raise self.interrupt()
 
-    def call(self, actor: Callable[[], T]) -> list[T]:
-        """The actor's result, in a list that is empty if the run was interrupted."""
-        result = []
-        try:
+    def call(self, actor: Callable[[], object]) -> Ending | None:
+        """Call the actor, and return how it ended, or None if the run was interrupted.
+
+        After an interrupt that lands outside the actor, call this again: the actor is not called twice.
+        """
+        if self.place is Place.BEFORE and not self.hit:
+            self._aim(interrupts.here())
+            self._raise_if_stopping()
             try:
-                self.inside = True
-                self._aim(interrupts.here())
-                self._raise_if_stopping()
-                result.append(actor())
-            finally:
-                self._aim(None)
-        except BaseException as error:
-            self._aim(None)  # The interrupt may have landed in the first try.
-            self.left = True
-            # A step in another thread or task is still a part of this run, and its answer is paid for.
-            while (self.hit or isinstance(error, Exception)) and set(self._shields) - {threading.get_ident()}:
-                time.sleep(0.01)
-            if not self.hit:
-                raise
-        finally:
-            self.inside, self.left = False, True
-        return result
+                self.place = Place.INSIDE
+                self.ending.result = actor()
+                self.place = Place.RETURNED
+            except BaseException as error:
+                self.ending.exception = error
+        self._aim(None)
+        if self.place is Place.RETURNED:
+            return self.ending
+        self.place = Place.RAISED
+        # A step in another thread or task is still a part of this run, and its answer is paid for.
+        waits = self.hit or isinstance(self.ending.exception, Exception)
+        while waits and set(self._shields) - {threading.get_ident()}:
+            time.sleep(0.01)
+        return None if self.hit else self.ending
 
     def call_coroutine(self, run: Callable[[Awaitable[T]], T], coroutine: Any) -> T:
-        """Aim at the coroutine's task, so that the thread goes on waiting until it has really ended."""
+        """Aim at the coroutine's task, and keep the thread here until that has really ended."""
+        # The task holds it while it runs. The thread takes it for good, so a task that is late never starts.
+        turn = threading.RLock()
 
         async def watched() -> Any:
-            self._aim(interrupts.Task())
+            if not turn.acquire(blocking=False):
+                return None
             try:
+                self._aim(interrupts.Task())
                 self._raise_if_stopping()
                 return await self._relay(coroutine)
             except asyncio.CancelledError:
@@ -129,13 +149,15 @@ class Guard:
                 raise
             finally:
                 self._aim(None)
-                coroutine.close()
+                turn.release()
 
         thread = self._target
         self._aim(None)
         try:
             return run(watched())
         finally:
+            outlast_interrupts(turn.acquire)  # Dramatiq waits only a second for a task that it has cancelled.
+            coroutine.close()
             self._aim(thread)
 
     @types.coroutine

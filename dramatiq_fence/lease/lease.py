@@ -50,6 +50,8 @@ class Term:
 
 
 class Lease:
+    """The process's lease in the store, and for how long this process may trust it."""
+
     def __init__(
         self,
         session: Session,
@@ -60,10 +62,10 @@ class Lease:
     ) -> None:
         self.ttl = ttl
         self.clock = clock
+        #: Seconds that a process which wakes from a freeze gets to re-adopt its runs, before it stops them.
+        self.quick_try = min(call_timeout(ttl), 1)
         self.worker = f"{socket.gethostname()}:{os.getpid()}"
         self.term = Term("", expired=True)
-        #: Called after each attempt at renewing, with the milliseconds that it took, or None if it failed.
-        self.on_attempt: Callable[[float | None], None] = lambda _: None
         #: When a helper process last sent a renewal that succeeded.
         self.renewed_elsewhere: Callable[[], float] = lambda: -math.inf
         self.refusal: IncompatibleStore | None = None
@@ -72,8 +74,6 @@ class Lease:
         self._outage = outage
         self._announce = announce
         self._changed = threading.Condition()
-        self._closed = threading.Event()
-        self._release = False
         self._lost = False
         self._faults = 0
         self._overslept = 0.0
@@ -102,8 +102,11 @@ class Lease:
         """For how many milliseconds the store has been answering without a break."""
         return max(0, self.clock() - self._in_touch_since) * 1000 if self.live_term() else 0
 
-    def renew(self) -> float:
-        """Try once to renew, or to open a new lease. Returns the seconds until the next try."""
+    def renew(self) -> tuple[float, float | None]:
+        """Try once to renew, or to open a new lease.
+
+        Returns the seconds until the next try, and the milliseconds that this one took, or None if it failed.
+        """
         sent, term = self.clock(), self.term
         if not self.covers(term):
             self._in_touch_since = math.inf
@@ -119,7 +122,7 @@ class Lease:
                 owner = {"host": socket.gethostname(), "pid": os.getpid(), "ttl": self.ttl}
                 self._session.open_lease(term.id, self.ttl, json.dumps(owner))
         except Exception as error:
-            return self._failed(error)
+            return self._failed(error), None
         self._faults, self._overslept, self.refusal = 0, 0, None
         self._outage.worked("lease")
         with self._changed:
@@ -131,14 +134,12 @@ class Lease:
         if regained:
             self._announce("lease_regained")
         self.tried.set()
-        self.on_attempt((self.clock() - sent) * 1000)
         self._due = sent + self.ttl / 1000 / RENEWALS_PER_TTL
-        return self._due - self.clock()
+        return self._due - self.clock(), (self.clock() - sent) * 1000
 
     def _failed(self, error: Exception) -> float:
         self._faults += 1
         self.refusal = error if isinstance(error, IncompatibleStore) else None
-        self.on_attempt(None)
         if self._faults == 1:
             return 0  # Often just a connection that went stale.
         self._in_touch_since = math.inf
@@ -158,16 +159,10 @@ class Lease:
         else:
             self._announce("lease_lost", reason=reason)
 
-    def run(self) -> None:
-        """Renew until closed."""
-        while not self._closed.wait(max(0, self.renew())):
-            pass
-        if self._release and not self.term.expired:
+    def close(self, *, release: bool) -> None:
+        """Give the connection up, and with `release` the lease too. Call it from the thread that renews."""
+        if release and not self.term.expired:
             self.term.expired = True
             with suppress(StoreError):
                 self._session.release_lease(self.term.id)
         self._session.close()
-
-    def close(self, *, release: bool) -> None:
-        self._release = release
-        self._closed.set()

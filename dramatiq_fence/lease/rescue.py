@@ -6,7 +6,7 @@ import math
 import threading
 from typing import Any
 
-from dramatiq import Message
+from dramatiq import Broker, Message
 
 from ..ledger.batcher import GaveUp, KeepWaiting
 from ..ledger.journal import Journal
@@ -43,6 +43,8 @@ class Absences:
 
 
 class Rescuer:
+    """Looks for records under dead leases, and enqueues the messages that they hold."""
+
     def __init__(
         self,
         ledger: Ledger,
@@ -51,6 +53,7 @@ class Rescuer:
         journal: Journal,
         sender: Sender,
         events: Events,
+        broker: Broker,
     ) -> None:
         self._ledger = ledger
         self._lease = lease
@@ -58,6 +61,7 @@ class Rescuer:
         self._journal = journal
         self._sender = sender
         self._events = events
+        self._broker = broker
         self._closed = threading.Event()
         self._keep_waiting: KeepWaiting = lambda _: not self._closed.is_set()
         self._interval = lease.ttl / SCANS_PER_TTL
@@ -110,7 +114,8 @@ class Rescuer:
     def _message(self, entry: Entry) -> Message[Any] | None:
         """None for a job that has to wait for another rescuer, or for the broker."""
         try:
-            return Message.decode(entry.body) if self._sender.can_send_for(entry.actor) else None
+            # Enqueueing can declare a queue, and this worker would then consume jobs that it cannot run.
+            return Message.decode(entry.body) if entry.actor in self._broker.actors else None
         except Exception:
             return None
 

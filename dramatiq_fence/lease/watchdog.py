@@ -7,16 +7,17 @@ from __future__ import annotations
 
 import math
 import threading
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
+from ..compat.threads import Spawn
 from ..ledger.batcher import GaveUp
 from ..model.events import logger
 from .claim import Claim
-from .lease import Lease, call_timeout
+from .guard import Place
+from .lease import Lease
 
 
 @dataclass
@@ -26,17 +27,10 @@ class _Watch:
     reported: bool = False
 
 
-def in_thread(work: Callable[[], None]) -> None:
-    threading.Thread(target=work, name="fence-errand", daemon=True).start()
-
-
 class Watchdog:
-    def __init__(
-        self,
-        lease: Lease,
-        announce: Callable[..., None],
-        spawn: Callable[[Callable[[], None]], None] = in_thread,
-    ) -> None:
+    """Stops and re-adopts the runs that it is told to watch."""
+
+    def __init__(self, lease: Lease, announce: Callable[..., None], spawn: Spawn) -> None:
         self._lease = lease
         self._announce = announce
         self._spawn = spawn
@@ -47,7 +41,6 @@ class Watchdog:
         self._wake = threading.Event()
         self._closed = False
         self._interval = min(lease.ttl / 20_000, 0.25)
-        self._quick_try = min(call_timeout(lease.ttl), 1)
         self._ticked = lease.clock()
         self._lenient_until = -math.inf
 
@@ -61,36 +54,24 @@ class Watchdog:
             return True
 
     def watch(self, claim: Claim, about: dict[str, object]) -> None:
-        self._claims[claim] = _Watch(about)
+        self._claims.setdefault(claim, _Watch(about))
 
     def forget(self, delivery: str, claim: Claim | None) -> None:
         if delivery in self._suspects:
             with self._lock:
-                del self._suspects[delivery]
+                self._suspects.pop(delivery, None)
         if claim:
             claim.closed = True
             self._claims.pop(claim, None)
 
-    @property
-    def idle(self) -> bool:
-        return not self._claims
-
     def wake(self) -> None:
         self._wake.set()
-
-    def await_cover(self, claim: Claim) -> bool:
-        """Whether the run may go on. Right after a freeze, re-adopting gets its one quick try first."""
-        for _ in range(10):
-            if claim.covered or claim.lost or claim.guard.stopping:
-                break
-            time.sleep(self._quick_try / 10)
-        return claim.covered and not claim.lost
 
     def tick(self) -> None:
         now = self._lease.clock()
         # After a freeze, nobody may have taken over yet. One quick try, which a second freeze does not renew.
-        if now - self._ticked > self._interval + self._quick_try and self._ticked > self._lenient_until:
-            self._lenient_until = now + self._quick_try
+        if now - self._ticked > self._interval + self._lease.quick_try and self._ticked > self._lenient_until:
+            self._lenient_until = now + self._lease.quick_try
         late, self._ticked = now - self._ticked - self._interval, now
         lenient = now < self._lenient_until
         term = self._lease.live_term()
@@ -110,7 +91,7 @@ class Watchdog:
                 claim.guard.stop()
             if safe and not claim.term.expired:
                 watch.reported = False
-            elif claim.entry.last and claim.guard.inside and not watch.reported:
+            elif claim.entry.last and claim.guard.place is Place.INSIDE and not watch.reported:
                 watch.reported = True
                 self._announce("last_attempt_spared", **watch.about)
         if not term:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 from zlib import crc32
 
+from ..compat.threads import Spawn
 from ..model import record, rules
 from ..model.events import Events, logger
 from ..model.identity import fingerprint
@@ -49,7 +50,11 @@ def _sync(path: Path, flags: int) -> None:
 
 
 class Journal:
-    def __init__(self, folder: Path | None, namespace: str, ledger: Ledger, events: Events) -> None:
+    """One host's folder of outcomes. With no folder, it keeps in memory what it is left."""
+
+    def __init__(self, folder: Path | None, namespace: str, ledger: Ledger, events: Events, spawn: Spawn):
+        self._spawn = spawn
+        self._written: set[tuple[str, str]] = set()
         self._folder = folder
         self._mark = fingerprint(namespace)[:8]
         self._ledger = ledger
@@ -83,6 +88,7 @@ class Journal:
         path = self._folder / self._name(key, run)
         partial = path.with_suffix(".partial")
         data = record.encode(entry)
+        self._written.add((key, run))
         try:
             unwritable(self._folder)
             with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
@@ -103,11 +109,31 @@ class Journal:
         """Hand over an entry that its delivery will not wait for."""
         if not self.write(key, run, entry):
             self._unfiled[key, run] = entry
+        self._written.discard((key, run))
 
     def discard(self, key: str, run: str) -> None:
-        if self._folder:
+        """Delete the file that this process wrote for a run, if it wrote one."""
+        if self._folder and (key, run) in self._written:
             with suppress(OSError):
                 (self._folder / self._name(key, run)).unlink()
+            self._written.discard((key, run))
+
+    def await_sending(self, keep_waiting: KeepWaiting, only: str = "") -> None:
+        """As `send_on`, for a job's thread: an interrupt there must not stop what others wait for."""
+        ended: list[Exception | None] = []
+
+        def send() -> None:
+            try:
+                self.send_on(keep_waiting, only)
+                ended.append(None)
+            except Exception as error:
+                ended.append(error)
+
+        self._spawn(send)
+        while not ended:
+            time.sleep(TICK / 50)
+        if ended[0]:
+            raise ended[0]
 
     def send_on(self, keep_waiting: KeepWaiting, only: str = "") -> None:
         """Offer the store every outcome here, or those of one key."""

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NamedTuple
 
 from ..model import record
+from ..model.events import logger
 from ..model.identity import Job, alias_key, id_key, random_hex
 from ..model.record import Entry, Pointer
 from ..stores.base import ABSENT, ANY, VERSION_LENGTH, Row, Session, Write
-from .batcher import TICK, Batcher, GaveUp, KeepWaiting, Ticket
+from .batcher import TICK, Batcher, GaveUp, KeepWaiting
 
 
 class Seen(NamedTuple):
@@ -38,10 +41,12 @@ class Seen(NamedTuple):
 NOTHING = Seen()
 
 
-def entry_write(key: str, expected: str, entry: Entry) -> Write:
+def entry_write(key: str, expected: str, entry: Entry, version: str = "") -> Write:
     keep = None if entry.lease else entry.record_ttl
     data = record.encode(entry)
-    return Write(key, expected, random_hex(VERSION_LENGTH), data, entry.lease, keep, bool(entry.steps))
+    return Write(
+        key, expected, version or random_hex(VERSION_LENGTH), data, entry.lease, keep, bool(entry.steps)
+    )
 
 
 def pointer_write(key: str, expected: str, pointer: Pointer, keep: int | None) -> Write:
@@ -57,6 +62,8 @@ def find(session: Session, message_id: object) -> tuple[str, Seen]:
 
 
 class Ledger:
+    """Reads and changes records for all the threads of a worker."""
+
     def __init__(self, batcher: Batcher) -> None:
         self._batcher = batcher
         self.call = batcher.call
@@ -70,11 +77,12 @@ class Ledger:
         seen: Seen,
         rule: Callable[[Seen], Entry | None],
         keep_waiting: KeepWaiting,
+        version: str = "",
     ) -> tuple[bool, Seen]:
         """Apply `rule` to what is believed to be there, and again to what is, until it holds or declines."""
         locked_for = 0.0
         while (entry := rule(seen)) is not None:
-            write = entry_write(key, seen.version, entry)
+            write = entry_write(key, seen.version, entry, version)
             reply = self._batcher.swap(write, keep_waiting)
             if reply is True:
                 return True, Seen(write.version, entry, None, entry.lease)
@@ -88,9 +96,6 @@ class Ledger:
             seen = Seen.of(reply)
         return False, seen
 
-    def post(self, key: str, seen: Seen, entry: Entry) -> Ticket:
-        return self._batcher.post(entry_write(key, seen.version, entry))
-
     def point(
         self, key: str, seen: Seen, pointer: Pointer, keep: int | None, keep_waiting: KeepWaiting
     ) -> bool:
@@ -100,3 +105,16 @@ class Ledger:
         """Let people find a job by its message id, where that is not its key. No decision depends on it."""
         if job.key != job.message_id and job.key != id_key(job.message_id):
             self._batcher.post(pointer_write(alias_key(job.message_id), ANY, Pointer(job.key), keep))
+
+    def keep_up(self, closed: threading.Event, interval: float) -> None:
+        """Warn of store settings that can lose records, then prune every `interval` seconds until closed."""
+
+        def keep_waiting(_: float) -> bool:
+            return not closed.is_set()
+
+        with suppress(GaveUp):
+            for finding in self.call(lambda session: session.check(), keep_waiting):
+                logger.warning("%s %s", *finding)
+            while not closed.wait(interval):
+                while self.call(lambda session: session.prune(), keep_waiting):
+                    closed.wait(0.01)

@@ -1,1 +1,1 @@
-"""The three links, and the chain that puts them around the broker's other middleware."""
+"""The three links, the chain that puts their stages in order, and the gate where Dramatiq enters it."""

@@ -1,199 +1,224 @@
-"""Puts the links around all of the broker's other middleware, wherever the fence stands in the list.
-
-A hook can neither stop the hooks after it nor keep a message from those before it. So in a worker the
-chain takes the place of four of the broker's methods: emit_before, emit_after, enqueue and consume.
-"""
+"""The chain: a worker's parts put together, and the stage that each phase of a delivery goes through."""
 
 from __future__ import annotations
 
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-from dramatiq import Message, MessageProxy
+from dramatiq import Actor, MessageProxy
+from dramatiq.middleware import Interrupt
 
-from ..compat.consumers import Consumers, ack_later, hold_ack
-from ..compat.hooks import Hooks, Role
-from ..delivery.delivery import CURRENT, Delivery, Phase
-from ..delivery.runtime import Runtime, Site
-from ..errors import SettingError
-from ..ledger.batcher import GaveUp
-from ..model import identity, options
-from ..model.events import logger
+from ..compat import brokers
+from ..compat.consumers import Consumers
+from ..compat.threads import Spawn, in_thread
+from ..delivery.admission import Admission
+from ..delivery.delivery import Delivery
+from ..delivery.follow_ups import WAIT_FOR_UNKNOWN, FollowUps
+from ..delivery.installation import Installation
+from ..delivery.phases import CutShort, Phase
+from ..lease.announcer import Announcer
+from ..lease.lease import Lease, call_timeout, retry_pause, steady_clock
+from ..lease.renewer import Renewer
+from ..lease.rescue import Absences, Rescuer
+from ..lease.sender import Enqueue, Sender
+from ..lease.watchdog import Watchdog
+from ..ledger.batcher import Batcher
+from ..ledger.journal import Journal
+from ..ledger.records import Ledger
+from ..ledger.waiting import WaitPolicy
+from ..model import identity
+from ..model.ending import Ending
+from ..model.events import Outage, logger
 from .lease_renewal import LeaseRenewal
 from .record_check import RecordCheck
 from .stall_suppression import StallSuppression
 
+CONSEQUENCE = {
+    "wait": "No job starts until the store answers.",
+    "run": "Jobs run unfenced until the store answers.",
+}
+
+
+class Plain(NamedTuple):
+    """The broker's own methods, overrides and all, as they were before the gate took their places."""
+
+    emit_before: Callable[..., None]
+    emit_after: Callable[..., None]
+    get_actor: Callable[[str], Actor[Any, Any]]
+    enqueue: Enqueue
+
 
 class Chain:
-    def __init__(self, site: Site) -> None:
-        broker = self._broker = site.broker
-        self._site = site
-        self.lease_renewal = LeaseRenewal(self._start)
-        self._links = (self.lease_renewal, StallSuppression(), RecordCheck())
-        self._emit_before, self._emit_after = broker.emit_before, broker.emit_after
-        self.plain_enqueue = broker.enqueue
-        self._consumers = Consumers(broker, self)
-        vars(broker).update(
-            emit_before=self.emit_before,
-            emit_after=self.emit_after,
-            enqueue=self.enqueue,
-            consume=self._consumers,
-        )
+    """The three links of one worker process. The keyword arguments are for tests and the Harness."""
 
-    def _start(self) -> Runtime:
-        runtime = Runtime(self._site, self.plain_enqueue)
-        try:
-            runtime.start()
-        except BaseException:
-            runtime.close()
-            raise
-        return runtime
+    def __init__(
+        self,
+        installation: Installation,
+        plain: Plain,
+        consumers: Consumers,
+        *,
+        clock: Callable[[], float] = steady_clock,
+        spawn: Spawn = in_thread,
+        batcher: type[Batcher] = Batcher,
+        wait_for_unknown: float = WAIT_FOR_UNKNOWN,
+    ) -> None:
+        self._installation, self._plain, self._consumers = installation, plain, consumers
+        self._wait_for_unknown = wait_for_unknown
+        self.closed = threading.Event()
+        settings, events, namespace = installation.settings, installation.events, installation.namespace
+        ttl, session = settings.lease_ttl, partial(installation.store.session, namespace)
+        timeout = min(max(ttl / 2000, 1), 10)
 
-    def passes_on(self, message: MessageProxy) -> bool:
-        """A worker that only the store is lost to would sit on a rescued job, which others could run."""
-        runtime = self.lease_renewal.runtime
-        if (
-            identity.DEFERRALS not in message._message.options
-            or runtime is None
-            or runtime.runs_without_store
-        ):
-            return False
-        if runtime.lease.live_term() and "lease" not in runtime.outage.failing:
-            return False
-        runtime.sender.send_ours(message._message, delay=min(runtime.settings.lease_ttl // 4, 1000))
-        return True
+        announce = self._announcer = Announcer(events)
+        outage = self._outage = Outage(announce, CONSEQUENCE[settings.on_store_error])
+        waits = self.waits = WaitPolicy(settings.on_store_error, outage, timeout)
+        self.batcher = batcher(session(timeout), outage, retry_pause(ttl))
+        ledger = self.ledger = Ledger(self.batcher)
+        journal = self.journal = Journal(installation.journal_folder, namespace, ledger, events, spawn)
+        lease = self.lease = Lease(session(call_timeout(ttl), urgent=True), ttl, outage, announce, clock)
+        sender = self._sender = Sender(plain.enqueue, retry_pause(ttl))
+        watchdog = self.watchdog = Watchdog(lease, announce, spawn)
+        absences = Absences(lease)
+        self.rescuer = Rescuer(ledger, lease, absences, journal, sender, events, installation.broker)
+        admission = Admission(ledger, journal, lease, watchdog, absences, consumers, waits)
 
-    def may_ack(self, message: MessageProxy) -> bool:
-        return vars(message).get("fence_done", True) is True
+        self.lease_renewal = LeaseRenewal(lease, watchdog, self.rescuer, journal, announce.renewed)
+        self._record_check = RecordCheck(admission, journal)
+        self._stall_suppression = StallSuppression(self._tell_of_skip, sender, waits)
+        self.stages: dict[Phase, Callable[[Delivery], Phase]] = {
+            # The way of a job that runs.
+            Phase.RECEIVED: self._record_check.claim,
+            Phase.CLAIMED: self._admit,
+            Phase.ADMITTED: self._call_before_hooks,
+            Phase.RUNNING: self.lease_renewal.run,
+            Phase.ENDED: self._record_check.record,
+            Phase.RECORDED: self._call_after_hooks,
+            Phase.FOLLOWED_UP: self._settle,
+            Phase.SETTLED: self._acknowledge,
+            # The ways out.
+            Phase.STALE: self._stall_suppression.silence,
+            Phase.STUCK: self._stall_suppression.set_aside,
+            Phase.ABANDONED: self._stall_suppression.abandon,
+            Phase.RETURNING: self._stall_suppression.put_back,
+            Phase.DROPPED: partial(self._reply, dead=False),
+            Phase.REJECTED: partial(self._reply, dead=True),
+            Phase.LEFT: self._leave,
+        }
 
-    def is_stopping(self) -> bool:
-        runtime = self.lease_renewal.runtime
-        return runtime is None or runtime.stopping
-
-    def emit_before(self, signal: str, *args: Any, **kwargs: Any) -> None:
-        if signal == "process_message" and (delivery := self._receive(args[0])):
-            self._begin(delivery)
-            return
-        if runtime := self.lease_renewal.runtime:
-            if signal == "process_message":
-                runtime.finisher.await_record()
-            elif signal == "worker_thread_shutdown":
-                runtime.finisher.await_ends()
-        if not _is_hidden(signal, args):
-            self._emit_before(signal, *args, **kwargs)
-
-    def emit_after(self, signal: str, *args: Any, **kwargs: Any) -> None:
-        if signal in ("process_message", "skip_message", "nack") and "fence_done" in vars(args[0]):
-            if signal == "nack":
-                self._after_nack(args[0])
-            elif "fence_delivery" in vars(args[0]) and "fence_held" not in vars(args[0]):
-                self._end(Delivery.of(args[0]), f"after_{signal}", kwargs)
-        elif not _is_hidden(signal, args):
-            self._emit_after(signal, *args, **kwargs)
-
-    def _options(self, message: Message[Any]) -> dict[str, Any] | None:
-        """Our options for a message, or None if it is not fenced here."""
-        actor = self._broker.actors.get(message.actor_name)
-        if actor is None:
-            return None
-        try:
-            chosen = options.read(actor.options, options.OF_ACTOR)
-            chosen |= options.read(message.options, options.OF_MESSAGE)
-        except SettingError as error:
-            return {"refusal": error}
-        # A copy of ours has a record that waits for it, even if its actor is no longer fenced.
-        fenced = chosen.get("fenced", self._site.settings.fenced) or identity.DEFERRALS in message.options
-        return chosen if fenced else None
-
-    def _receive(self, message: MessageProxy) -> Delivery | None:
-        runtime = self.lease_renewal.runtime
-        if runtime is None or (chosen := self._options(message._message)) is None:
-            return None
-        delivery = Delivery(runtime, message, self._broker.actors[message._message.actor_name], chosen)
-        vars(message).update(fence_delivery=delivery, fence_done=False)
+    def receive(self, message: MessageProxy, actor: Actor[Any, Any], chosen: dict[str, Any]) -> Delivery:
+        delivery = Delivery(message, actor, chosen, self._installation, self.stages)
+        delivery.follow_ups = FollowUps(delivery, self._sender, self.waits, self._wait_for_unknown)
         return delivery
 
-    def _begin(self, delivery: Delivery) -> None:
-        CURRENT.set(delivery)
-        try:
-            for link in self._links:
-                link.before_process_message(self._broker, delivery.message)
-        except Exception as error:
-            _leave_to_the_broker(delivery, error)
-        if delivery.phase is Phase.RUNNING:
-            # Only now, so that waiting for the store neither uses up a time limit nor takes a Shutdown.
-            delivery.hooks.open(delivery.message, may_veto=True)
-        else:
-            delivery.message.failed = True  # The worker's only way past the actor. It is put right below.
+    def _admit(self, delivery: Delivery) -> Phase:
+        self.lease_renewal.watch(delivery)
+        return self._record_check.admit(delivery)
 
-    def _end(self, delivery: Delivery, hook: str, outcome: dict[str, Any]) -> None:
-        try:
-            for link in reversed(self._links):
-                getattr(link, hook)(self._broker, delivery.message, **outcome)
-        except Exception as error:
-            _leave_to_the_broker(delivery, error)
-        if delivery.opened:
-            delivery.opened = False
-            delivery.hooks.close_silently(delivery.message)
-        delivery.message.failed = delivery.dead
-        CURRENT.set(None)
-        if delivery.phase is Phase.POSTED and delivery.posted:
-            hold_ack(delivery.message)
-            delivery.runtime.finisher.follow(delivery.posted, partial(self._end_posted, delivery))
-        else:
-            self._release(delivery)
+    def _call_before_hooks(self, delivery: Delivery) -> Phase:
+        delivery.message.options.pop(identity.DEFERRALS, None)
+        if not delivery.ending or delivery.ending.from_record:
+            try:
+                self._plain.emit_before("process_message", delivery.message)
+            except Interrupt:
+                raise
+            except BaseException as veto:
+                delivery.ending = delivery.ending or Ending(exception=veto)
+        return Phase.RUNNING
 
-    def _end_posted(self, delivery: Delivery, confirmed: bool) -> None:
-        if confirmed:
-            delivery.enter(Phase.DONE)
-            self._release(delivery)
+    def _call_after_hooks(self, delivery: Delivery) -> Phase:
+        ending = delivery.ending
+        assert ending
+        self._stall_suppression.tell_of_exhaustion(delivery)
+        _stuff_exception(delivery)
+        if ending.exception is None or ending.exception is sys.exc_info()[1]:
+            self._tell_of_end(delivery, ending)
         else:
-            # The ordinary way, on which a first write that was applied is one whose reply was lost.
-            delivery.enter(Phase.RUNNING)
-            self._end(delivery, "after_process_message", {})
-        ack_later(delivery.message)
+            try:
+                raise ending.exception
+            except BaseException:  # Hooks read the traceback of the exception that is being handled.
+                self._tell_of_end(delivery, ending)
+        return Phase.FOLLOWED_UP
 
-    def _release(self, delivery: Delivery) -> None:
+    def _tell_of_end(self, delivery: Delivery, ending: Ending) -> None:
+        if ending.skipped:
+            self._tell_of_skip(delivery)
+        elif ending.exception is None:
+            _tell(self._plain.emit_after, delivery, "process_message", result=ending.result)
+        else:
+            _tell(self._plain.emit_after, delivery, "process_message", exception=ending.exception)
+
+    def _tell_of_skip(self, delivery: Delivery) -> None:
+        _tell(self._plain.emit_after, delivery, "skip_message")
+
+    def _settle(self, delivery: Delivery) -> Phase:
+        dead = delivery.message.failed
+        _stuff_exception(delivery)
+        _tell(self._plain.emit_before, delivery, "nack" if dead else "ack")
+        if dead:
+            # Results stores a failure in this hook. Once the job is settled, nobody would repeat that.
+            _tell(self._plain.emit_after, delivery, "nack")
+        return self._record_check.settle(delivery)
+
+    def _acknowledge(self, delivery: Delivery) -> Phase:
+        self._stall_suppression.report_stall(delivery)
+        self._reply(delivery, dead=delivery.message.failed)
+        if not delivery.message.failed:
+            with suppress(CutShort):
+                _tell(self._plain.emit_after, delivery, "ack")
+        return Phase.CLOSED
+
+    def _reply(self, delivery: Delivery, *, dead: bool) -> Phase:
         self.lease_renewal.release(delivery)
-        # No reference cycle is left to keep a result or a traceback until the next collection.
-        marks = vars(delivery.message)
-        marks["fence_done"] = delivery.phase is Phase.DONE
-        del marks["fence_delivery"]
-        vars(delivery).pop("attempt", None)
+        reply = partial(self._consumers.reply, delivery.message, dead=dead, may_wait=True)
+        self._sender.insist(reply, self.waits.until_shutdown, lambda error, _: not brokers.is_passing(error))
+        return Phase.CLOSED
 
-    def _after_nack(self, message: MessageProxy) -> None:
-        runtime = self.lease_renewal.runtime
-        hooks = runtime.hooks if runtime else Hooks(self._broker, self._site.fence)
-        for hook in hooks.after_nack:
-            if hook.role is not Role.RESULTS:
-                hooks.call(hook, message)
+    def _leave(self, delivery: Delivery) -> Phase:
+        self.lease_renewal.release(delivery)
+        self._consumers.leave(delivery.message)
+        return Phase.CLOSED
 
-    def enqueue(self, message: Message[Any], *, delay: int | None = None, **kwargs: Any) -> Message[Any]:
-        # An actor's own threads have no context, but the message that they were handed knows its delivery.
-        delivery = CURRENT.get() or vars(message).get("fence_delivery")
-        if delivery and delivery.enqueue and not kwargs:
-            return delivery.enqueue(message, delay=delay)
-        if delivery and delivery.phase is Phase.RUNNING and delivery.is_own(message):
-            message = delivery.derive(message, "actor")
-            if not delivery.armed and delivery.idempotency_key and _has_same_key(message, delivery):
-                message.options["idempotency_key"] = False  # Or it would be handed this run's result.
-        elif self._consumers.moves_delayed_messages and self._options(message) is not None:
-            message = identity.after_delay(message)
-        return self.plain_enqueue(message, delay=delay, **kwargs)
+    def passes_on(self, message: MessageProxy) -> bool:
+        """Send a copy of ours back if only the store is lost to this worker: others could run it."""
+        if identity.DEFERRALS not in message.options or self.waits.runs_without_store:
+            return False
+        if self.lease.live_term() and "lease" not in self._outage.failing:
+            return False
+        self._sender.send_once(brokers.unwrap(message), delay=min(self.lease.ttl // 4, 1000))
+        return True
+
+    def start(self) -> None:
+        """Start the threads that work in the background."""
+        installation = self._installation
+        helped = installation.settings.renewal == "process"
+        self._announcer.start()
+        in_thread(partial(self.ledger.keep_up, self.closed, 2 * self.lease.ttl / 1000), "upkeep")
+        for finding in brokers.findings(installation.broker):
+            logger.warning("%s %s", *finding)
+        helper = Renewer(installation.store, installation.namespace, self.lease.ttl) if helped else None
+        self.lease_renewal.start(helper)
+
+    def close(self) -> None:
+        self.lease_renewal.close(self.waits.until_shutdown)
+        self.closed.set()
+        self.batcher.close()
+        self._announcer.close()
 
 
-def _has_same_key(message: Message[Any], delivery: Delivery) -> bool:
-    return message.options.get("idempotency_key") in (None, delivery.idempotency_key)
+def _tell(emit: Callable[..., None], delivery: Delivery, signal: str, **outcome: Any) -> None:
+    """Have the broker call its middleware's hooks. The outcome stands, whatever an override raises."""
+    try:
+        emit(signal, delivery.message, **outcome)
+    except Exception:
+        logger.exception("The broker's hooks for %s raised an exception, which is ignored.", signal)
 
 
-def _is_hidden(signal: str, args: tuple[Any, ...]) -> bool:
-    # To other middleware, a deferred or rescued copy would be news of a job that was sent again.
-    return signal in ("enqueue", "delay_message") and identity.DEFERRALS in args[0].options
-
-
-def _leave_to_the_broker(delivery: Delivery, error: Exception) -> None:
-    text = "The message %r is left unacknowledged, and will be delivered again once this worker has stopped."
-    if isinstance(error, GaveUp):
-        logger.info(text, delivery.job.message_id[:200])
-    else:
-        logger.critical(text, delivery.job.message_id[:200], exc_info=error)
+def _stuff_exception(delivery: Delivery) -> None:
+    # The worker has put there whatever it caught, which may be a late interrupt, or nothing.
+    ending, message = delivery.ending, delivery.message
+    if ending and ending.exception is not None and (message.failed or not ending.skipped):
+        message.stuff_exception(ending.exception)

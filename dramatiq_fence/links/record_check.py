@@ -1,215 +1,167 @@
-"""The last link: whether a job runs, and what is recorded when it has."""
+"""The second link: whether a job runs, what is recorded when it has, and when its record is settled."""
 
 from __future__ import annotations
 
 import logging
 import time
 from functools import partial
-from typing import Any
 
-from dramatiq import Broker, MessageProxy, Middleware
-
-from ..compat.consumers import can_ack_later
+from ..compat import brokers
 from ..compat.hooks import is_expected
-from ..delivery.admission import Admission
-from ..delivery.delivery import Delivery, Phase
-from ..delivery.follow_ups import FollowUps
+from ..delivery import idempotency
+from ..delivery.admission import KEPT_APART, Admission
+from ..delivery.delivery import Delivery
+from ..delivery.phases import Phase
 from ..errors import IdempotencyConflict
 from ..ledger.batcher import TICK, GaveUp
-from ..model import rules
-from ..model.outcome import NOT_KEPT, Ending, pack_error, pack_result
-from ..model.record import Entry, State
+from ..ledger.journal import Journal
+from ..model import outcome, rules
+from ..model.ending import Ending
+from ..model.record import FINISHED, Entry, State
 from ..model.rules import Action, KeyVerdict
+from ..stores.base import VERSION_LENGTH
 
 RUN_AGAIN = "To run it again, send a new message, or this one with a new message_id."
 
 
-class RecordCheck(Middleware):
-    """Claims a job, short-circuits or defers duplicates, records the outcome, sees follow-ups through."""
+class RecordCheck:
+    """Keeps a job that is finished, or in other hands, from running, and keeps its record up to date."""
 
-    def before_process_message(self, broker: Broker, message: MessageProxy) -> None:
-        delivery = Delivery.of(message)
-        admission = Admission(delivery)
-        admission.claim()
-        action, _, rejected = admission.decision
-        found = admission.found.entry
+    def __init__(self, admission: Admission, journal: Journal) -> None:
+        self._admission = admission
+        self._journal = journal
+
+    def claim(self, delivery: Delivery) -> Phase:
+        """Claim the job's record, or find that this delivery is a duplicate."""
+        if delivery.claim:
+            return Phase.CLAIMED
+        decision, found = self._admission.claim(delivery)
+        action, _, rejected = decision
+        # A retry is no incident, and nor is one that has to wait for the last attempt's follow-ups.
+        level = logging.DEBUG if found and delivery.job.attempt > found.attempt else 0
         if rejected:
-            level = logging.DEBUG if rejected == "other-attempt" else 0
-            delivery.emit(
-                "job_lost_lock_record_rejected", found, source="store", reason=rejected, level=level
-            )
-
-        if action is Action.RUN:
-            self._start(delivery, admission)
-        elif action is Action.DEFER:
-            self._defer(delivery, found, rejected or admission.held_back or "held")
-        elif action in (Action.ACK, Action.DEAD_LETTER):
+            rejection = partial(delivery.emit, "job_lost_lock_record_rejected", found, source="store")
+            rejection(reason=rejected, level=level if rejected == "other-attempt" else 0)
+        if action is Action.DEFER:
+            reason = "kept-apart" if decision is KEPT_APART else rejected or "held"
+            delivery.emit("job_deferred", found, reason=reason, level=level)
+            return Phase.RETURNING
+        if action in (Action.ACK, Action.DEAD_LETTER):
             delivery.emit("job_already_completed", found, source="store", detail=RUN_AGAIN)
-            delivery.dead = action is Action.DEAD_LETTER
-            delivery.enter(Phase.DONE)
-        elif delivery.held.entry.state is State.STALLED:
-            delivery.enter(Phase.CONDEMNED)
-        else:
+            return Phase.DROPPED if action is Action.ACK else Phase.REJECTED
+        if action is not Action.RUN and delivery.held.entry.state is not State.STALLED:
             delivery.emit("job_lost_lock_after_completion", found, source="store")
-            delivery.enter(Phase.RECORDED)
+        return Phase.CLAIMED
 
-    def _defer(self, delivery: Delivery, found: Entry | None, reason: str) -> None:
-        delivery.send_copy(delayed=True)
-        delivery.emit("job_deferred", found, reason=reason)
-        delivery.enter(Phase.DONE)
+    def admit(self, delivery: Delivery) -> Phase:
+        """Let the job run, unless it has an outcome already, or its idempotency key gives it one."""
+        claim = delivery.held
+        if claim.entry.state not in FINISHED:
+            verdict, owner = idempotency.take_key(claim, delivery.job)
+            # The claim may have waited for the store for longer than the lease that it names.
+            if verdict is KeyVerdict.WAIT or not claim.await_cover():
+                reason = "idempotency-key" if verdict is KeyVerdict.WAIT else "held"
+                delivery.emit("job_deferred", owner, reason=reason)
+                return Phase.RETURNING
+            done = _outcome_without_a_run(delivery, verdict, owner)
+            if not done:
+                claim.guard.resume()
+                return Phase.ADMITTED
+            if not self._write(delivery, done):
+                return Phase.RETURNING
+        delivery.ending = Ending.of(claim.entry)
+        return Phase.ADMITTED
 
-    def _start(self, delivery: Delivery, admission: Admission) -> None:
-        delivery.runtime.finisher.await_record()
-        verdict, owner = (
-            admission.share() if delivery.held.entry.idempotency_pointer else (KeyVerdict.TAKE, None)
-        )
-        # The claim may have waited for the store for longer than the lease that it names.
-        if verdict is KeyVerdict.WAIT or not delivery.await_cover(delivery.runtime.until_shutdown):
-            give_up = partial(rules.give_up, delivery=delivery.id, state=State.WAITING)
-            delivery.held.closed = True
-            delivery.held.update(give_up, delivery.runtime.until_shutdown)
-            self._defer(delivery, owner, "idempotency-key" if verdict is KeyVerdict.WAIT else "held")
-            return
-
-        entry, key = delivery.held.entry, delivery.idempotency_key[:200]
-        if verdict is KeyVerdict.CONFLICT:
-            delivery.refusal = IdempotencyConflict(
-                f"the idempotency key {key!r} is in use with other arguments"
-            )
-        elif verdict is KeyVerdict.REUSE and owner and owner.result == NOT_KEPT:
-            delivery.refusal = IdempotencyConflict(
-                f"the job with the idempotency key {key!r} completed, but its result could not be recorded"
-            )
-        if error := delivery.refusal:
-            delivery.emit("job_refused", entry, detail=f"{type(error).__name__}, so it is dead-lettered.")
-            done = entry._replace(
-                state=State.STOPPED, error=pack_error(error), marked_failed=True, idempotency_pointer=""
-            )
-        elif verdict is KeyVerdict.REUSE and owner:
-            delivery.emit("job_already_completed", owner, source="store", reason="idempotency-key")
-            done = entry._replace(state=State.COMPLETED, result=owner.result, idempotency_pointer="")
-        else:
-            delivery.held.guard.resume()
-            delivery.enter(Phase.RUNNING)
-            delivery.opened = delivery.armed = True
-            return
-        delivery.enter(Phase.RECORDED if self._record(delivery, done) else Phase.STALE)
-
-    def after_process_message(
-        self,
-        broker: Broker,
-        message: MessageProxy,
-        *,
-        result: Any = None,
-        exception: BaseException | None = None,
-    ) -> None:
-        self._end(Delivery.of(message), Ending(result, exception))
-
-    def after_skip_message(self, broker: Broker, message: MessageProxy) -> None:
-        self._end(Delivery.of(message), Ending(skipped=True))
-
-    def _end(self, delivery: Delivery, ending: Ending) -> None:
-        if delivery.phase is Phase.RUNNING:
-            if delivery.armed:
-                delivery.hooks.disarm(delivery.message)
-            # A stray interrupt that lands in here brings us back with an exception. The first ending stands.
-            ending = delivery.ending = delivery.ending or ending
+    def record(self, delivery: Delivery) -> Phase:
+        """Put the outcome in the record, before any other middleware hears of it."""
+        claim, ending = delivery.held, delivery.ending
+        assert ending
+        if not ending.from_record:
             done = _concluded(delivery, ending)
-            if self._post(delivery, done):
-                return
-            recorded = self._record(delivery, done)
-            entry = delivery.held.entry
-            if recorded and (entry.state is not done.state or (entry.result and not done.result)):
-                delivery.ending = None  # The job's own transaction recorded another outcome, which stands.
-            delivery.enter(Phase.RECORDED if recorded else Phase.STALE)
-        if delivery.phase is not Phase.RECORDED:
-            return
-        if delivery.ending and not delivery.held.entry.lease:
-            # Settled with its outcome, as it has no follow-up.
-            _close_plainly(delivery, delivery.ending)
-            delivery.enter(Phase.DONE)
-        else:
-            FollowUps(delivery).run()
+            if not self._write(delivery, done):
+                return Phase.STALE
+            if claim.entry.state is done.state and (done.result or not claim.entry.result):
+                return Phase.RECORDED
+            delivery.ending = Ending.of(claim.entry)  # The job's own transaction recorded another outcome.
+        delivery.message.failed = claim.entry.marked_failed
+        return Phase.RECORDED
 
-    def _post(self, delivery: Delivery, done: Entry) -> bool:
-        """Send the completion without waiting, if only the ack is left and nothing speaks of trouble."""
-        claim, runtime = delivery.held, delivery.runtime
-        if delivery.posted or not (can_ack_later(delivery.message) and _settles_at_once(delivery, done)):
-            return False
-        if runtime.stopping or runtime.runs_without_store or runtime.outage.failing:
-            return False
-        if not (claim.covered and claim.entry.state is State.RUNNING and delivery.ending):
-            return False
-        claim.closed = True
-        runtime.ledger.alias(delivery.job, done.record_ttl)
-        delivery.posted = claim.post(partial(rules.finish_and_settle, done=done))
-        if delivery.posted:
-            delivery.enter(Phase.POSTED)
-            _close_plainly(delivery, delivery.ending)
-        return bool(delivery.posted)
-
-    def _record(self, delivery: Delivery, done: Entry) -> bool:
-        """False if the store refuses the outcome."""
-        claim, runtime = delivery.held, delivery.runtime
+    def _write(self, delivery: Delivery, done: Entry) -> bool:
+        """Record an outcome, in the journal too if the store is slow. False if the store refuses it."""
+        claim, waits = delivery.held, delivery.held.waits
         late = not (claim.covered or claim.offline)
         journaled = False
-        at_once = _settles_at_once(delivery, done)
 
         def rule(entry: Entry) -> Entry | None:
             nonlocal late
             late |= entry.state is State.STALLED
-            return (rules.finish_and_settle if at_once else rules.finish)(entry, done)
+            return rules.finish(entry, done)
 
         def keep_waiting(waited: float) -> bool:
             nonlocal journaled
             if not journaled:
                 journaled = True
-                runtime.journal.write(claim.key, claim.id, done)
-            return runtime.by_policy(waited)
+                self._journal.write(claim.key, claim.id, done)
+            return waits.for_store(waited)
 
-        if delivery.posted:
-            keep_waiting(TICK)  # It has had its time, so it goes to the journal now.
-        elif at_once and not claim.offline:
-            claim.closed = True
-            runtime.ledger.alias(delivery.job, done.record_ttl)
         waited = 0.0
-        while not (recorded := delivery.write(rule, keep_waiting)) and rules.awaits_report(
+        while not (recorded := claim.write(rule, keep_waiting)) and rules.awaits_report(
             claim.seen.entry, done
         ):
-            if not keep_waiting(waited := waited + TICK) and not runtime.runs_without_store:
+            if not keep_waiting(waited := waited + TICK) and not waits.runs_without_store:
                 raise GaveUp("the report of the stall is not settled")
             time.sleep(TICK)
-            claim.refresh(runtime.until_shutdown)
-        if journaled and not claim.offline:
-            runtime.journal.discard(claim.key, claim.id)
+            claim.refresh(waits.until_shutdown)
+        if not claim.offline:
+            self._journal.discard(claim.key, claim.id)
         if recorded and late and done.state is State.COMPLETED:
             delivery.emit("late_result_accepted", claim.entry, source="store")
         return recorded
 
+    def settle(self, delivery: Delivery) -> Phase:
+        """Note in the record that the follow-ups are done. Only then may the broker be told."""
+        claim, job, installation = delivery.held, delivery.job, delivery.installation
+        if not claim.entry.lease:
+            return Phase.SETTLED
+        dead, retry_delay = delivery.message.failed, delivery.follow_ups.retry_delay
+        # The record has to be there when the dead letter is resent, or the retry arrives.
+        outlive = brokers.dead_letter_ttl(installation.broker) if dead else 0
+        if retry_delay is not None:
+            outlive = max(outlive, retry_delay + 10 * installation.settings.lease_ttl)
+        if not (claim.offline or claim.lost):
+            claim.ledger.alias(job, claim.entry.record_ttl + outlive)
+            idempotency.expire_key(claim, claim.entry.record_ttl + outlive)
+        letter, retrying = job.nonce if dead else None, retry_delay is not None
+        rule = partial(
+            rules.settle, delivery=claim.id, dead_letter=letter, retrying=retrying, outlive=outlive
+        )
+        claim.closed = True
+        # A settled record names no delivery. Its version tells a second try that the first one was applied.
+        return Phase.SETTLED if claim.write(rule, version=claim.id[:VERSION_LENGTH]) else Phase.RETURNING
 
-def _settles_at_once(delivery: Delivery, done: Entry) -> bool:
-    """With nothing to follow, one write finishes and settles."""
-    return done.state is State.COMPLETED and not (
-        done.marked_failed
-        or done.idempotency_pointer
-        or delivery.hooks.success_has_follow_ups(delivery.actor, delivery.message)
-    )
 
-
-def _close_plainly(delivery: Delivery, ending: Ending) -> None:
-    if delivery.opened:
-        delivery.opened = False
-        delivery.hooks.close_plainly(delivery.message, ending.result)
+def _outcome_without_a_run(delivery: Delivery, verdict: KeyVerdict, owner: Entry | None) -> Entry | None:
+    entry, error = delivery.held.entry._replace(idempotency_pointer=""), delivery.refusal
+    key = f"the idempotency key {delivery.idempotency_key[:200]!r}"
+    if verdict is KeyVerdict.CONFLICT:
+        error = IdempotencyConflict(f"{key} is in use with other arguments")
+    elif verdict is KeyVerdict.REUSE and owner and owner.result == outcome.NOT_KEPT:
+        error = IdempotencyConflict(f"the job with {key} completed, but its result could not be recorded")
+    if error:
+        delivery.emit("job_refused", entry, detail=f"{type(error).__name__}, so it is dead-lettered.")
+        return entry._replace(state=State.STOPPED, error=outcome.pack_error(error), marked_failed=True)
+    if verdict is KeyVerdict.REUSE and owner:
+        delivery.emit("job_already_completed", owner, source="store", reason="idempotency-key")
+        return entry._replace(state=State.COMPLETED, result=owner.result)
+    return None
 
 
 def _concluded(delivery: Delivery, ending: Ending) -> Entry:
-    entry, message = delivery.held.entry, delivery.message
+    message = delivery.message
+    entry = delivery.held.entry._replace(marked_failed=message.failed, result=b"")
+    if ending.skipped:
+        return entry._replace(state=State.STOPPED, skipped=True)
     if ending.exception is not None:
         state = State.STOPPED if is_expected(delivery.actor, message, ending.exception) else State.FAILED
-        return entry._replace(
-            state=state, error=pack_error(ending.exception), marked_failed=message.failed, result=b""
-        )
-    state = State.STOPPED if ending.skipped or message.failed else State.COMPLETED
-    return entry._replace(
-        state=state, result=pack_result(ending.result), skipped=ending.skipped, marked_failed=message.failed
-    )
+        return entry._replace(state=state, error=outcome.pack_error(ending.exception))
+    return entry._replace(state=State.STOPPED if message.failed else State.COMPLETED, result=ending.pack())

@@ -1,81 +1,107 @@
-"""The middle link: whether losing a lease is a failure."""
+"""The third link: a run that only lost its lease is no failure, and a job that is really lost is one."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
-from typing import Any
 
-from dramatiq import Broker, MessageProxy, Middleware
+from dramatiq import Message
 
-from ..delivery.delivery import Delivery, Phase
-from ..delivery.follow_ups import FollowUps
+from ..compat import brokers
+from ..compat.hooks import Hook, Role
+from ..delivery.delivery import Delivery
+from ..delivery.phases import Phase
+from ..lease.guard import Place
+from ..lease.sender import Sender
+from ..ledger.waiting import WaitPolicy
 from ..model import rules
-from ..model.record import State
+from ..model.record import FINISHED, State
+
+#: Milliseconds that a copy is delayed for at first, and at most.
+FIRST_DEFERRAL = 250
+LONGEST_DEFERRAL = 30_000
+#: The fence's own follow-up counts as one more hook.
+EXHAUSTION = Hook(None, "after_process_message", "fence", Role.OTHER, "", None)
 
 
-class StallSuppression(Middleware):
-    """Reports a job that is really lost once, and silences every run that only lost its lease."""
+class StallSuppression:
+    """Ends a delivery that has no outcome to tell. `skip` tells the other middleware of it as of a skip."""
 
-    def after_process_message(
-        self,
-        broker: Broker,
-        message: MessageProxy,
-        *,
-        result: Any = None,
-        exception: BaseException | None = None,
-    ) -> None:
-        delivery = Delivery.of(message)
-        if delivery.phase is Phase.CONDEMNED:
-            self._report(delivery)
-        if delivery.phase in (Phase.INTERRUPTED, Phase.STALE):
-            self._silence(delivery)
+    def __init__(self, skip: Callable[[Delivery], None], sender: Sender, waits: WaitPolicy) -> None:
+        self._skip = skip
+        self._sender = sender
+        self._waits = waits
 
-    def after_skip_message(self, broker: Broker, message: MessageProxy) -> None:
-        self.after_process_message(broker, message)
+    def silence(self, delivery: Delivery) -> Phase:
+        """End a run that was interrupted or superseded, with no word of a failure."""
+        self._skip(delivery)
+        claim, ending = delivery.held, delivery.ending
+        current = claim.seen.entry
+        if not ending:
+            delivery.emit("job_interrupted", claim.entry)
+        elif current and claim.entry.state not in FINISHED:  # The store refused this run's outcome.
+            completed = current.state is State.COMPLETED
+            if completed and ending.exception and not ending.skipped:
+                delivery.emit("job_lost_lock_after_completion", current, source="store")
+            elif not (completed and current.token == claim.entry.token):
+                delivery.emit("stale_result_refused", current, source="store")
+        return Phase.RETURNING
 
-    def _report(self, delivery: Delivery) -> None:
-        follow_ups = FollowUps(delivery)
-        entry = delivery.held.entry
-        follow_ups.run(partial(self._tell_of_exhaustion, delivery))
-        if delivery.phase is Phase.DONE:
-            # With the exception that the hooks got, so that an error tracker takes the two for one.
-            delivery.emit(
-                "job_stalled", entry, detail=f"{rules.STALLED_TEXT}.", exception=follow_ups.exception
-            )
+    def put_back(self, delivery: Delivery) -> Phase:
+        """Give up any claim, and enqueue a copy.
 
-    def _tell_of_exhaustion(self, delivery: Delivery) -> None:
+        On Redis this delivery and the holder's may be one stored copy, which the ack that follows deletes.
+        """
+        claim, job = delivery.claim, delivery.job
+        if claim:
+            self._give_up(delivery)
+            now = claim.seen.entry
+            if now and ((now.state is State.COMPLETED and not now.lease) or now.attempt > job.attempt):
+                return Phase.DROPPED
+        delayed = not (claim and claim.guard.hit and not claim.lost)
+        longest = min(delivery.installation.settings.lease_ttl, LONGEST_DEFERRAL)
+        self._sender.send_copy(
+            Message.decode(job.body) if job.body else brokers.unwrap(delivery.message),
+            self._waits.until_shutdown,
+            deferrals=delivery.deferrals + delayed,
+            delay=min(FIRST_DEFERRAL << min(delivery.deferrals, 10), longest) if delayed else 0,
+        )
+        return Phase.DROPPED
+
+    def set_aside(self, delivery: Delivery) -> Phase:
+        """Dead-letter a job whose follow-ups are stuck. It stays unsettled, so a resend resumes them."""
+        self._skip(delivery)
+        self._give_up(delivery)
+        return Phase.REJECTED
+
+    def abandon(self, delivery: Delivery) -> Phase:
+        """Leave the record as it stands: an outcome in the journal may yet follow it."""
+        self._skip(delivery)
+        return Phase.LEFT
+
+    def _give_up(self, delivery: Delivery) -> None:
+        claim = delivery.held
+        claim.closed = True
+        state = State.WAITING if claim.guard.place is Place.BEFORE else State.INTERRUPTED
+        claim.update(partial(rules.give_up, delivery=claim.id, state=state), self._waits.until_shutdown)
+
+    def tell_of_exhaustion(self, delivery: Delivery) -> None:
+        """Send `on_retry_exhausted` for a job whose last attempt was lost, as Retries does for a failure."""
         message, actor = delivery.message, delivery.actor
+        if delivery.held.entry.state is not State.STALLED:
+            return
         if target := message.options.get("on_retry_exhausted") or actor.options.get("on_retry_exhausted"):
             counts = {"retries": delivery.job.attempt, "max_retries": delivery.policy.max_retries}
-            actor.broker.get_actor(target).send(message.asdict(), counts)
+            with suppress(Exception):  # It has been reported as follow_up_failed.
+                delivery.follow_ups.call_once(
+                    EXHAUSTION, lambda: actor.broker.get_actor(target).send(message.asdict(), counts)
+                )
 
-    def _silence(self, delivery: Delivery) -> None:
-        claim, ran = delivery.held, delivery.opened or delivery.posted
-        if delivery.opened:
-            delivery.opened = False
-            delivery.hooks.close_silently(delivery.message)
-        claim.closed = True
-        if delivery.phase is Phase.INTERRUPTED:
-            delivery.emit("job_interrupted", claim.entry)
-            give_up = partial(rules.give_up, delivery=delivery.id, state=State.INTERRUPTED)
-            claim.update(give_up, delivery.runtime.until_shutdown)
-
-        current = claim.seen.entry
-        completed = current is not None and current.state is State.COMPLETED
-        if ran and completed and delivery.ending and delivery.ending.exception:
-            delivery.emit("job_lost_lock_after_completion", current, source="store")
-        elif (
-            ran
-            and current
-            and delivery.phase is Phase.STALE
-            and (current.token, current.state)
-            != (
-                claim.entry.token,
-                State.COMPLETED,
-            )
-        ):
-            delivery.emit("stale_result_refused", current, source="store")
-        # On Redis this delivery and the new holder's may be one stored copy, which our ack would delete.
-        if not (current and ((completed and not current.lease) or current.attempt > delivery.job.attempt)):
-            delivery.send_copy(delayed=claim.lost)
-        delivery.enter(Phase.DONE)
+    def report_stall(self, delivery: Delivery) -> None:
+        """Report a job whose last attempt was lost, once its record is settled."""
+        entry = delivery.held.entry
+        if entry.state is State.STALLED and delivery.ending:
+            # With the exception that the hooks got, so that an error tracker takes the two for one.
+            error = delivery.ending.exception
+            delivery.emit("job_stalled", entry, detail=f"{rules.STALLED_TEXT}.", exception=error)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import sys
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
-from dramatiq import get_encoder
+from dramatiq import JSONEncoder, PickleEncoder, get_encoder
 
 from .record import Entry, Record
 
@@ -15,14 +15,6 @@ MAX_SIZE = 64 * 1024 * 1024
 #: Stands for a value that was not stored. None is b"", and any other value is b"=" and its encoding.
 NOT_KEPT = b"?"
 MAX_ERROR_TEXT = 4096
-
-
-class Ending(NamedTuple):
-    """How a run ended, as Dramatiq's hooks are told."""
-
-    result: Any = None
-    exception: BaseException | None = None
-    skipped: bool = False
 
 
 class ResultNotKept:
@@ -58,6 +50,17 @@ def unpack(data: bytes) -> Any:
     return ResultNotKept()
 
 
+def was_used_up(value: object, packed: bytes) -> bool:
+    """Whether packing the value has left less of it. Dramatiq's own encoders take no iterator."""
+    if type(get_encoder()) in (JSONEncoder, PickleEncoder) or packed == NOT_KEPT:
+        return False
+    again = pack_result(value)
+    try:
+        return again != packed and bool(unpack(again) != unpack(packed))
+    except Exception:  # Arrays, for one, cannot be compared.
+        return False
+
+
 def pack_error(error: BaseException) -> dict[str, Any]:
     kind = type(error)
     try:
@@ -89,12 +92,6 @@ def unpack_error(error: dict[str, Any]) -> BaseException:
             return stand_in
     plain: BaseException = type(name, (Exception,), namespace)(text)
     return plain
-
-
-def recorded_ending(entry: Entry) -> Ending:
-    if entry.error is not None:
-        return Ending(exception=unpack_error(entry.error))
-    return Ending(result=unpack(entry.result), skipped=entry.skipped)
 
 
 def public_record(key: str, entry: Entry) -> Record:

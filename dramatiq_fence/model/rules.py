@@ -98,6 +98,9 @@ def decide(
         )
         return Decision(Action.DEAD_LETTER, listed)
     if (entry.state is State.FAILED or entry.retrying) and job.attempt > entry.attempt:
+        if entry.lease and (entry.body or not holder_gone):
+            # Once the retry has the record, nobody can do the rest of the failure's follow-ups.
+            return Decision(Action.DEFER)
         return Decision(Action.RUN, _restart(entry, job, policy, me, entry.stalls), "other-attempt")
     if not entry.lease or job.attempt < entry.attempt:
         return Decision(Action.ACK)
@@ -294,11 +297,6 @@ def settle(
         retrying=retrying,
         dead_letters=() if dead_letter is None else (dead_letter,),
     )
-
-
-def finish_and_settle(entry: Entry, done: Entry) -> Entry | None:
-    finished = finish(entry, done)
-    return finished and settle(finished, done.holder)
 
 
 class KeyVerdict(Enum):

@@ -197,7 +197,7 @@ def test_a_forked_child_has_no_attempt(app, harness):
     assert app.successes == [0]
 
 
-def test_steps_cost_in_proportion_and_a_job_without_them_takes_two_writes(app, harness):
+def test_steps_cost_in_proportion_and_a_job_without_them_takes_three_writes(app, harness):
     session, calls = app.fence._settle_on(app.broker).lookups(), []
     for name in ("swap", "put_step", "get", "steps"):
         method = getattr(session, name)
@@ -213,5 +213,5 @@ def test_steps_cost_in_proportion_and_a_job_without_them_takes_two_writes(app, h
         calls.clear()
         harness.run(actor.message(count))
         cost[count] = (len(calls), sum(calls))
-    assert [cost[count][0] for count in cost] == [2, 203, 2003]
+    assert [cost[count][0] for count in cost] == [3, 204, 2004]
     assert cost[1000][1] <= 10 * cost[100][1]

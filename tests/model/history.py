@@ -66,8 +66,6 @@ class Job:
     #: The number of callbacks that its recorded outcomes call for, and the jobs that they became.
     owed: Counter = field(default_factory=Counter)
     callbacks: defaultdict = field(default_factory=lambda: defaultdict(dict))
-    #: Two replays at once: the later attempt cut short the follow-ups of the earlier one's failure.
-    cut_short: int = 0
     revivals: int = 0
     result: object = None
     #: A write that was under way when its worker lost the lease has landed on the result.
@@ -112,7 +110,7 @@ class History:
         self.require(not run.last, LAST_SPARED, run.job, "is interrupted")
 
     def excuse(self, thread):
-        thread.lagged_under = thread.process.runtime.lease.term.id
+        thread.lagged_under = thread.process.chain.lease.term.id
         for job in self.jobs.values():
             for run in job.running:
                 run.excused |= run.thread is thread
@@ -124,8 +122,6 @@ class History:
             self.require(entry.state is State.COMPLETED, FINAL, job, f"is {entry.state.label} after all")
         elif entry.state is State.RUNNING and before and before.dead_letters:
             self._replayed(job)
-        elif entry.state is State.RUNNING and before and before.state is State.FAILED:
-            job.cut_short += bool(job.revivals and before.lease)
         elif entry.state in record.FINISHED and not (before and _outcome(before) == _outcome(entry)):
             self._ended(job, entry)
         job.settled |= not (entry.lease or entry.retrying)
@@ -190,7 +186,7 @@ class History:
 
     def _check_follow_ups(self, job):
         sent = Counter({name: len(keys) for name, keys in job.callbacks.items()})
-        missing = job.owed - sent - Counter(on_failure=job.cut_short)
+        missing = job.owed - sent
         self.require(not missing, ONCE, job, f"has {dict(sent)} for {dict(job.owed)}")
         told = set(job.callbacks["on_success"].values())
         self.require(told <= {job.completed_by}, ONCE, job, f"tells on_success of {told}")

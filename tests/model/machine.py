@@ -110,10 +110,10 @@ class Fleet(RuleBasedStateMachine):
 
 
 def strike_each_step_of_a_bare_job():
-    """The search seldom meets the few steps in which a job's completion is on its way and nobody waits."""
+    """Every fault at every step of the shortest way, which the search covers only by chance."""
     plan = Plan("succeeds", takes=0, max_retries=2, max_stalls=2, follow_ups=False)
     with simulated():
-        for seed, step, fault in product(range(2), range(1, 9), FAULTS):
+        for seed, step, fault in product(range(2), range(1, 11), FAULTS):
             with closing(World("redis", seed)) as world:
                 world.send(plan)
                 if thread := world.advance(step):

@@ -2,8 +2,9 @@
 
 import pytest
 
+from dramatiq_fence.delivery.phases import Phase
 from dramatiq_fence.lease.guard import Guard
-from dramatiq_fence.links.chain import Chain
+from dramatiq_fence.links.record_check import RecordCheck
 from dramatiq_fence.model import rules
 from dramatiq_fence.model.record import State
 from dramatiq_fence.model.rules import Action, Decision
@@ -96,8 +97,7 @@ def test_interrupting_a_last_attempt_is_found(monkeypatch):
     assert_found([LAST_SPARED])
 
 
-def test_acking_a_completion_that_was_never_confirmed_is_found(monkeypatch):
-    end_posted = Chain._end_posted
-    monkeypatch.setattr(Chain, "_end_posted", lambda chain, delivery, _: end_posted(chain, delivery, True))
+def test_acking_a_job_that_is_not_settled_is_found(monkeypatch):
+    monkeypatch.setattr(RecordCheck, "settle", lambda link, delivery: Phase.SETTLED)
     with pytest.raises(Broken, match=NOT_LOST):
         strike_each_step_of_a_bare_job()

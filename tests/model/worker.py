@@ -16,9 +16,9 @@ from dramatiq.worker import _ConsumerThread, _WorkerThread
 from greenlet import getcurrent
 
 from dramatiq_fence import Fence, LeaseLost, current_attempt
-from dramatiq_fence.delivery.runtime import Runtime
 from dramatiq_fence.errors import StoreError
 from dramatiq_fence.ledger.batcher import TICK, Batcher, GaveUp, Ticket
+from dramatiq_fence.links.chain import Chain
 from dramatiq_fence.stores.base import Write
 from dramatiq_fence.stores.memory import MemoryStore
 
@@ -114,7 +114,7 @@ class Worker:
         self.cut_until = {"store": 0, "broker": 0}
         self.threads = []
         self.woken = False
-        self.runtime = None
+        self.chain = None
 
         hooks = [middleware.Callbacks(), middleware.Retries(), results.Results(backend=Results(self))]
         broker = self.broker = Client(self, hooks)
@@ -139,38 +139,24 @@ class Worker:
             if thread.consumer:
                 thread.consumer.close()
             thread.consumer = self.broker.consume(queue)
-            thread.consumer._tags_restart = self.world.server.kind == "rabbitmq"
+            thread.consumer.has_channel = self.world.server.kind == "rabbitmq"
             if self.world.fenced and self.world.server.kind == "redis":
-                thread.consumer._acks = Acks(self.broker)
+                thread.consumer.acks = Acks(self.broker)
 
     def _fence(self):
         world = self.world
         fence = Fence(_Store(self), lease_ttl=TTL, journal=world.folder / self.host)
         self.broker.add_middleware(fence)
-        chain = fence._chain_for(self.broker)
-        runtime = Runtime(
-            fence._site, chain.plain_enqueue, clock=world.clock, spawn=self.spawn, batcher=_Batcher
-        )
-        self.runtime = chain.lease_renewal.runtime = runtime
-        runtime.watchdog.wake = partial(setattr, self, "woken", True)
-        runtime.lease.live_term = partial(self._live_term, runtime.lease.live_term)
-        runtime.finisher._wake = SimpleNamespace(is_set=bool, set=partial(self.spawn, self._sweep))
+        gate = fence._gate_for(self.broker)
+        parts = {"clock": world.clock, "spawn": self.spawn, "batcher": _Batcher}
+        self.chain = gate.chain = Chain(fence._site, gate.plain, gate.consumers, **parts)
+        self.chain.watchdog.wake = partial(setattr, self, "woken", True)
         self.keep_time()
         self.spawn(self._rescue, background=True)
 
-    def _live_term(self, live_term, timeout=0):
-        if timeout and not live_term():
-            sleep(timeout)
-        return live_term()
-
-    def _sweep(self):
-        while self.runtime.finisher._waiting:
-            sleep(0)
-            self.runtime.finisher.sweep()
-
     def _rescue(self):
         while True:
-            pause("rest", 10 + (self.runtime.rescuer.scan() if self.runtime.lease.live_term() else 0))
+            pause("rest", 10 + (self.chain.rescuer.scan() if self.chain.lease.live_term() else 0))
 
     def reaches(self, server):
         return self.cut_until[server] <= self.world.now
@@ -194,11 +180,11 @@ class Worker:
 
     def keep_time(self):
         """What the renewal thread and the watchdog do at this moment."""
-        if self.runtime and self.is_running:
+        if self.chain and self.is_running:
             while self._renews <= self.world.now:
-                self._renews = self.world.now + 1000 * self.runtime.lease.renew()
+                self._renews = self.world.now + 1000 * self.chain.lease_renewal.renew()
             self.woken = False
-            self.runtime.watchdog.tick()
+            self.chain.watchdog.tick()
 
     def deliver(self, copy):
         message = self.world.server.fetch(copy, self)

@@ -122,7 +122,7 @@ class World:
         self.hold_thread(thread, lasts)
 
     def drop_lease(self, thread, lasts):
-        self.store.release_lease(thread.process.runtime.lease.term.id)
+        self.store.release_lease(thread.process.chain.lease.term.id)
 
     def empty_store(self):
         self.store = self._new_store()
@@ -138,7 +138,7 @@ class World:
     @property
     def is_idle(self):
         """Nothing is left but copies that dead workers have fetched, and records that wait for those."""
-        live = {worker.runtime.lease.term.id for worker in self.workers if worker.is_well and self.fenced}
+        live = {worker.chain.lease.term.id for worker in self.workers if worker.is_well and self.fenced}
         return (
             all(copy.holder and not copy.holder.alive for copy in self.server.copies)
             and all(thread.is_resting for thread in self.threads)

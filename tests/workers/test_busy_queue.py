@@ -1,4 +1,4 @@
-"""Jobs with no follow-up on a busy Redis queue, where a thread does not wait for its job's completion."""
+"""Jobs with no follow-up on a busy Redis queue, where acks are sent together."""
 
 import time
 
@@ -36,7 +36,7 @@ def test_every_job_runs_once_and_is_settled_before_its_ack(fleet, gevent):
 
 
 @pytest.mark.parametrize("fenced", [True, False], ids=["fenced", "unfenced"])
-def test_a_thread_moves_on_but_the_ack_and_its_next_job_wait_for_the_store(cut_off, fenced):
+def test_the_ack_its_hooks_and_the_threads_next_job_wait_for_the_store(cut_off, fenced):
     fleet, proxy, through_proxy = cut_off
     first = fleet.send("first", GATE, actor="bare_job", max_stalls=0)
     fleet.send("next", actor="later_job", fenced=fenced)
@@ -44,9 +44,9 @@ def test_a_thread_moves_on_but_the_ack_and_its_next_job_wait_for_the_store(cut_o
     fleet.notes.wait("start", "first")
     proxy.silence()
     fleet.notes.open_gate("go")
-    fleet.notes.wait("after_ack", "first")
     wait_until(lambda: journal(fleet))
     time.sleep(0.5)
+    assert not fleet.notes.of("after_ack")
     assert (fleet.unacked(), fleet.fence.record(first).state, fleet.notes.count("start")) == (2, "running", 1)
 
     proxy.heal()
@@ -95,7 +95,6 @@ def test_the_completion_of_a_run_that_was_superseded_is_refused(fleet):
     assert session.swap([entry_write(first.message_id, seen.version, newer)]) == [True]
     fleet.notes.open_gate("go")
     refused = fleet.wait_event("stale_result_refused")
-    # Its claim was granted at once, and it has waited for the completion before it to be dealt with.
     assert fleet.notes.wait("start", "other")["at"] > refused["at"]
     fleet.wait_event("job_deferred")
     record = fleet.fence.record(first)
@@ -119,7 +118,7 @@ def test_sigterm_puts_back_a_job_whose_completion_is_still_unconfirmed(cut_off):
     fleet.notes.wait("start", "first")
     proxy.silence()
     fleet.notes.open_gate("go")
-    fleet.notes.wait("after_ack", "first")
+    fleet.notes.wait("end", "first")
     assert worker.stop() == 0
     assert fleet.broker.client.llen("dramatiq:default") == fleet.unacked() == len(journal(fleet)) == 1
 

@@ -14,7 +14,7 @@ KINDS = {
 def test_only_a_fenced_worker_puts_back_all_that_it_fetched_when_it_stops(make_fleet, fence, put_back):
     fleet = make_fleet(fence=fence)
     if fleet.fence:
-        fleet.fence._chain_for(fleet.broker)
+        fleet.fence._gate_for(fleet.broker)
     for name in "abc":
         fleet.send(name)
     consumer = fleet.broker.consume("default", prefetch=3)

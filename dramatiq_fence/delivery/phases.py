@@ -1,0 +1,78 @@
+"""The phases of a delivery, and which may follow which. docs/how-it-works.md draws them."""
+
+from __future__ import annotations
+
+from enum import IntEnum, auto
+
+
+class Phase(IntEnum):
+    """Where a delivery stands. Each phase has one stage, named in links/chain.py, that leads to the next."""
+
+    #: A worker thread has the message.
+    RECEIVED = auto()
+    #: The job's record is this delivery's.
+    CLAIMED = auto()
+    #: Nothing holds the job back, and the other middleware hear of it.
+    ADMITTED = auto()
+    #: The actor is about to be called, or is being called.
+    RUNNING = auto()
+    #: The outcome is known.
+    ENDED = auto()
+    #: The outcome is in the record, and the follow-ups are this delivery's to do.
+    RECORDED = auto()
+    #: The run was interrupted, or another delivery has taken the job over.
+    STALE = auto()
+    #: A follow-up goes on failing with an error that is not known to pass.
+    STUCK = auto()
+    #: The worker is stopping, and has given up on a store or a broker that is away.
+    ABANDONED = auto()
+    #: The job goes back on the queue as a copy.
+    RETURNING = auto()
+    #: The follow-ups are done.
+    FOLLOWED_UP = auto()
+    #: The record is settled, so the broker may be told.
+    SETTLED = auto()
+    #: The job needs no more of this copy. It is acked, unheard of by the other middleware.
+    DROPPED = auto()
+    #: This copy goes to the dead-letter queue, unheard of by the other middleware.
+    REJECTED = auto()
+    #: This copy stays unacknowledged, for the broker to deliver again.
+    LEFT = auto()
+    CLOSED = auto()
+
+
+#: The ways on. A stage that raises an error leads where `after_error` says instead.
+NEXT = {
+    Phase.RECEIVED: {Phase.CLAIMED, Phase.RETURNING, Phase.DROPPED, Phase.REJECTED},
+    Phase.CLAIMED: {Phase.ADMITTED, Phase.RETURNING},
+    Phase.ADMITTED: {Phase.RUNNING},
+    Phase.RUNNING: {Phase.ENDED, Phase.STALE},
+    Phase.ENDED: {Phase.RECORDED, Phase.STALE},
+    Phase.RECORDED: {Phase.FOLLOWED_UP, Phase.STALE, Phase.STUCK},
+    Phase.FOLLOWED_UP: {Phase.SETTLED, Phase.RETURNING, Phase.STALE, Phase.STUCK},
+    Phase.STALE: {Phase.RETURNING},
+    Phase.STUCK: {Phase.REJECTED},
+    Phase.ABANDONED: {Phase.LEFT},
+    Phase.RETURNING: {Phase.DROPPED},
+    Phase.SETTLED: {Phase.CLOSED},
+    Phase.DROPPED: {Phase.CLOSED},
+    Phase.REJECTED: {Phase.CLOSED},
+    Phase.LEFT: {Phase.CLOSED},
+}
+
+
+def after_error(phase: Phase, *, gave_up: bool) -> Phase:
+    """Where a stage's error leads. None leads to an ack, unless another copy is on the broker first."""
+    if Phase.ADMITTED <= phase <= Phase.RECORDED:  # The other middleware are owed an end.
+        return Phase.ABANDONED if gave_up else Phase.STALE
+    if not gave_up and phase in (Phase.RECEIVED, Phase.CLAIMED, Phase.FOLLOWED_UP):
+        return Phase.RETURNING
+    return Phase.CLOSED if phase is Phase.LEFT else Phase.LEFT
+
+
+class CutShort(BaseException):
+    """Ends a stage from inside another middleware's hook, where Dramatiq would swallow an Exception."""
+
+    def __init__(self, phase: Phase | None) -> None:
+        #: The phase to go on in. None if the worker is stopping and has given up waiting.
+        self.phase = phase

@@ -1,0 +1,236 @@
+"""Where Dramatiq's worker enters the chain.
+
+A hook can neither keep a message from the other middleware, nor get around the actor's call, nor refuse an
+ack. So the gate takes the place of five of the broker's methods. Each call that the worker makes for a fenced
+message moves its delivery on to the matching phase, and any other call goes through to the broker's own.
+"""
+
+from __future__ import annotations
+
+import threading
+import time
+from functools import partial
+from typing import Any
+
+from dramatiq import Actor, Message, MessageProxy, Middleware, Worker
+from dramatiq.middleware import Interrupt, SkipMessage
+
+from ..compat import brokers, hooks
+from ..compat.actors import StandIn
+from ..compat.consumers import Consumers
+from ..compat.threads import in_thread, outlast_interrupts, replace_dead_threads
+from ..delivery.delivery import CURRENT, Delivery
+from ..delivery.follow_ups import tapped
+from ..delivery.installation import Installation
+from ..delivery.phases import Phase
+from ..errors import SettingError
+from ..lease.guard import Place
+from ..lease.sender import Enqueue
+from ..model import identity, options
+from ..model.ending import Ending
+from .chain import Chain, Plain
+
+#: Seconds between looks for worker threads that have died.
+PATROL = 0.1
+#: The signals that the other middleware do not get for a copy of ours. It would be news of a job sent again.
+HIDDEN = frozenset({"enqueue", "delay_message", "ack", "nack"})
+
+
+class Gate:
+    """Stands in a broker for as long as that lives, and has a chain while any of its workers runs."""
+
+    def __init__(self, fence: Middleware, installation: Installation) -> None:
+        broker = self._broker = installation.broker
+        self._fence = fence
+        self._installation = installation
+        self.chain: Chain | None = None
+        self.plain = Plain(broker.emit_before, broker.emit_after, broker.get_actor, broker.enqueue)
+        self.consumers = Consumers(broker, self)
+        #: By the `id` of their messages, which cannot be hashed.
+        self._deliveries: dict[int, Delivery] = {}
+        self._tapped: list[Middleware] = []
+        self._senders = {id(broker)}
+        # Workers that are embedded in one process share its lease.
+        self._running: set[Worker] = set()
+        self._stopping: set[Worker] = set()
+        self._lock = threading.Lock()
+        vars(broker).update(
+            emit_before=self.emit_before,
+            emit_after=self.emit_after,
+            get_actor=self.get_actor,
+            enqueue=partial(self.enqueue, self.plain.enqueue),
+            consume=self.consumers,
+        )
+
+    def emit_before(self, signal: str, *args: Any, **kwargs: Any) -> None:
+        if signal == "process_message":
+            if delivery := outlast_interrupts(self._advance, args[0], Phase.RUNNING):
+                if delivery.phase is not Phase.RUNNING:
+                    delivery.message.failed = True  # The worker's only way past the actor.
+                elif delivery.ending and not delivery.ending.from_record:
+                    delivery.ending.repeat()  # A hook's veto.
+                return
+        elif signal in ("ack", "nack") and id(args[0]) in self._deliveries:
+            outlast_interrupts(self._advance, args[0], Phase.CLOSED)
+            return
+        if not _is_hidden(signal, args):
+            self.plain.emit_before(signal, *args, **kwargs)
+
+    def get_actor(self, actor_name: str) -> Any:
+        actor, delivery = self.plain.get_actor(actor_name), CURRENT.get()
+        is_next = delivery and delivery.phase is Phase.RUNNING and delivery.held.guard.place is Place.BEFORE
+        if not (delivery and is_next and delivery.message.actor_name == actor_name):
+            return actor
+        delivery.actor = actor
+        return StandIn(actor, partial(self._call_actor, delivery))
+
+    def _call_actor(self, delivery: Delivery) -> Any:
+        outlast_interrupts(delivery.advance, Phase.RECORDED)
+        return delivery.ending.repeat() if delivery.ending and delivery.phase is Phase.RECORDED else None
+
+    def emit_after(self, signal: str, *args: Any, **kwargs: Any) -> None:
+        if signal in ("process_message", "skip_message"):
+            if outlast_interrupts(self._end, args[0], signal == "skip_message", kwargs):
+                return
+        elif signal in ("ack", "nack") and (delivery := self._deliveries.get(id(args[0]))):
+            outlast_interrupts(self._forget, delivery)
+            return
+        if not _is_hidden(signal, args):
+            self.plain.emit_after(signal, *args, **kwargs)
+
+    def _end(self, message: MessageProxy, skipped: bool, outcome: dict[str, Any]) -> Delivery | None:
+        # An interrupt that the delivery has not taken for its ending landed between two stages, and is late.
+        if not isinstance(outcome.get("exception"), Interrupt):
+            if not (delivery := self._deliveries.get(id(message))):
+                return None
+            if delivery.phase <= Phase.RUNNING and not delivery.ending:
+                error = SkipMessage() if skipped else outcome.get("exception")
+                delivery.ending = Ending(outcome.get("result"), error)
+        return self._advance(message, Phase.FOLLOWED_UP)
+
+    def _advance(self, message: MessageProxy, until: Phase) -> Delivery | None:
+        """Move the message's delivery on, and begin it if need be. None if the message is not fenced."""
+        delivery = self._deliveries.get(id(message))
+        if delivery is None:
+            chain, plain = self.chain, brokers.unwrap(message)
+            if chain is None or (chosen := self._options(plain)) is None:
+                return None
+            self._tap_middleware()
+            delivery = chain.receive(message, self._broker.actors[plain.actor_name], chosen)
+            self._deliveries[id(message)] = delivery
+        CURRENT.set(delivery)
+        delivery.advance(until)
+        return delivery
+
+    def _forget(self, delivery: Delivery) -> None:
+        CURRENT.set(None)
+        delivery.clear()
+        self._deliveries.pop(id(delivery.message), None)
+
+    def _options(self, message: Message[Any]) -> dict[str, Any] | None:
+        """Our options for a message, or None if it is not fenced here."""
+        actor = self._broker.actors.get(message.actor_name)
+        if actor is None:
+            return None
+        try:
+            chosen = options.read(actor.options, options.OF_ACTOR)
+            chosen |= options.read(message.options, options.OF_MESSAGE)
+        except SettingError as error:
+            return {"refusal": error}
+        # A copy of ours has a record that waits for it, even if its actor is no longer fenced.
+        fenced = chosen.get("fenced", self._installation.settings.fenced)
+        return chosen if fenced or identity.DEFERRALS in message.options else None
+
+    def _tap_middleware(self) -> None:
+        if self._tapped != self._broker.middleware:
+            listed = list(self._broker.middleware)
+            for middleware in listed:
+                if middleware is not self._fence:
+                    hooks.tap(middleware, tapped)
+            self._tapped = listed
+
+    def watch_sends_of(self, actor: Actor[Any, Any]) -> None:
+        """Follow-ups go through the broker that their actor holds, which a lazy broker only stands for."""
+        if id(broker := actor.broker) not in self._senders:
+            self._senders.add(id(broker))
+            vars(broker)["enqueue"] = partial(self.enqueue, broker.enqueue)
+
+    def enqueue(self, plain: Enqueue, /, message: Message[Any], *args: Any, **kwargs: Any) -> Message[Any]:
+        def send(message: Message[Any]) -> Message[Any]:
+            return plain(message, *args, **kwargs)
+
+        # An actor's own threads have no context, but the message that they were handed has its delivery.
+        delivery = CURRENT.get() or self._deliveries.get(id(message))
+        if delivery and delivery.phase is not Phase.CLOSED:
+            return delivery.follow_ups.enqueue(send, message, args[0] if args else kwargs.get("delay"))
+        if self.consumers.moves_delayed_messages and self._options(message) is not None:
+            message = identity.after_delay(message)
+        return send(message)
+
+    def passes_on(self, message: MessageProxy) -> bool:
+        return self.chain is not None and self.chain.passes_on(message)
+
+    def replies_for(self, message: MessageProxy) -> bool:
+        return id(message) in self._deliveries
+
+    def boot(self, worker: Worker) -> None:
+        with self._lock:
+            for actor in self._broker.actors.values():
+                self.watch_sends_of(actor)
+            if not self.chain:
+                chain = Chain(self._installation, self.plain, self.consumers)
+                try:
+                    chain.start()
+                except BaseException:
+                    chain.close()
+                    raise
+                self.chain = chain
+                in_thread(partial(self._patrol, chain), "patrol")
+            self.chain.waits.stopping = False
+            self._running.add(worker)
+
+    def begin_shutdown(self, worker: Worker) -> None:
+        with self._lock:
+            if self.chain and worker in self._running:
+                self._running.remove(worker)
+                self._stopping.add(worker)
+                self.chain.waits.stopping = not self._running
+
+    def end_shutdown(self, worker: Worker) -> None:
+        with self._lock:
+            self._stopping.discard(worker)
+            chain = None if self._running or self._stopping else self.chain
+            if chain:
+                self.chain = None
+        if chain and self._deliveries:
+            in_thread(partial(self._close_when_idle, chain))
+        elif chain:
+            chain.close()
+
+    def _close_when_idle(self, chain: Chain) -> None:
+        """Renew for as long as any run goes on, past Dramatiq's shutdown timeout too."""
+        left = list(self._deliveries.values())
+        while any(each.phase is not Phase.CLOSED and each.thread.is_alive() for each in left):
+            time.sleep(PATROL)
+        chain.close()
+
+    def _patrol(self, chain: Chain) -> None:
+        """An interrupt that lands in the worker's `finally` ends its thread, with the message unacked."""
+        while not chain.closed.wait(PATROL):
+            with self._lock:
+                for delivery in list(self._deliveries.values()):
+                    if not delivery.thread.is_alive():
+                        workers = [each for each in self._running if delivery.thread in each.workers]
+                        delivery.thread = in_thread(partial(self._finish, delivery, workers))
+                for worker in self._running:
+                    replace_dead_threads(worker)
+
+    def _finish(self, delivery: Delivery, workers: list[Worker]) -> None:
+        self._advance(delivery.message, Phase.CLOSED)
+        self._forget(delivery)
+        for worker in workers:
+            worker.work_queue.task_done()
+
+
+def _is_hidden(signal: str, args: tuple[Any, ...]) -> bool:
+    return signal in HIDDEN and identity.DEFERRALS in args[0].options
