@@ -1,0 +1,266 @@
+"""Dramatiq raises its interrupts from another thread, so one can land in any frame of the fence.
+
+Each test raises TimeLimitExceeded at the first entry into a function of the package after a job's
+before-hooks, then with new jobs at the second, and so on until the end of that thread's next job.
+"""
+
+import asyncio
+import itertools
+import logging
+import os
+import sys
+import threading
+import uuid
+from collections import Counter
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import dramatiq
+import pytest
+from dramatiq.asyncio import EventLoopThread
+from dramatiq.brokers.redis import RedisBroker
+from dramatiq.brokers.stub import StubBroker
+from dramatiq.middleware import AsyncIO, TimeLimitExceeded
+from dramatiq.results import ResultFailure, Results
+from dramatiq.results.backends import StubBackend
+
+import dramatiq_fence
+from dramatiq_fence import Fence
+from tests.support.app import standard_middleware
+
+from .local import PATIENCE, drain, eventually, working
+
+PACKAGE = f"{Path(dramatiq_fence.__file__).parent}{os.sep}"
+WORKER = dramatiq.worker.__file__
+JOBS = "abcdef"
+
+pytestmark = [
+    # An interrupt that lands between two jobs ends its thread, and one in a finalizer is dropped.
+    pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning"),
+    pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning"),
+]
+
+
+class Scenario(NamedTuple):
+    actor: str = "job"
+    follow_ups: bool = True
+    #: How many of a job's first runs raise.
+    failures: int = 0
+    max_retries: int = 5
+
+
+class Trap:
+    """One round of the sweep: interrupts the first thread to begin a job, at its nth entry."""
+
+    def __init__(self, n, actor_code):
+        self.sent, self.over = threading.Event(), threading.Event()
+        self.thread = None
+        #: Where the interrupt was raised, and the job whose attempt it is allowed to fail.
+        self.place = self.may_fail = None
+        self._entries_left, self._jobs_left = n, 2
+        self._actor_code = actor_code
+        self._lock = threading.Lock()
+        self._others_begun = 0
+
+    def job_begins(self, name):
+        self.sent.wait(PATIENCE)
+        with self._lock:
+            first, self.thread = self.thread is None, self.thread or threading.current_thread()
+        if first:
+            self.may_fail = name
+            sys.setprofile(self._watch)
+        elif self.thread is not threading.current_thread():
+            # The other thread does one job alongside, and then leaves the rest for the trapped one.
+            self._others_begun += 1
+            if self._others_begun > 1:
+                self.over.wait(PATIENCE)
+
+    def _watch(self, frame, event, arg):
+        code = frame.f_code
+        is_delivery = code.co_filename == WORKER and code.co_name == "process_message"
+        if event == "call" and code.co_filename.startswith(PACKAGE):
+            self._entries_left -= 1
+            if self._entries_left == 0:
+                self.place = f"{code.co_filename.removeprefix(PACKAGE)}:{code.co_firstlineno} {code.co_name}"
+                self.over.set()
+                raise TimeLimitExceeded  # Python removes a profiler that raises.
+        elif event == "call" and is_delivery:
+            self.may_fail = frame.f_locals["message"].args[0]
+        elif event == "return" and code in self._actor_code:
+            self.may_fail = None
+        elif event == "return" and is_delivery:
+            self.may_fail = None
+            self._jobs_left -= 1
+            if self._jobs_left == 0:
+                sys.setprofile(None)
+                self.over.set()
+
+
+class Rig(dramatiq.Middleware):
+    """An application whose jobs count what they do. As the last middleware, it sets the trap."""
+
+    def __init__(self, broker, scenario):
+        self.broker, self.scenario = broker, scenario
+        self.fence, self.results = Fence(journal=False), StubBackend()
+        self.results.results = {}
+        self.happened, self.trap = [], None
+        self.meeting = threading.Barrier(2)
+        for middleware in (AsyncIO(), Results(backend=self.results), self.fence, self):
+            broker.add_middleware(middleware)
+
+        options = {"max_retries": scenario.max_retries, "min_backoff": 1, "max_backoff": 1}
+        if scenario.follow_ups:
+            options |= {"on_success": "succeeded", "on_failure": "failed", "on_retry_exhausted": "exhausted"}
+        for fn in (self.job, self.async_job):
+            dramatiq.actor(fn, broker=broker, store_results=scenario.follow_ups, **options)
+        for fn in (self.succeeded, self.failed, self.exhausted, self.next_step, self.meet):
+            dramatiq.actor(fn, broker=broker, priority=1, max_retries=0)
+
+    def before_process_message(self, broker, message):
+        if message.actor_name == self.scenario.actor:
+            self.trap.job_begins(message.args[0])
+
+    def job(self, name):
+        self.happened.append((name, "run"))
+        if self.happened.count((name, "run")) <= self.scenario.failures:
+            raise ValueError(name)
+        return f"result of {name}" if self.scenario.follow_ups else None
+
+    async def async_job(self, name):
+        await asyncio.sleep(0)
+        return self.job(name)
+
+    def succeeded(self, message, result):
+        self.happened.append((message["args"][0], f"on_success with {result}"))
+
+    def failed(self, message, error):
+        self.happened.append((message["args"][0], f"on_failure with {error['type']}"))
+
+    def exhausted(self, message, counts):
+        self.happened.append((message["args"][0], "on_retry_exhausted"))
+
+    def next_step(self, name, result):
+        self.happened.append((name, f"next step with {result}"))
+
+    def meet(self):
+        self.meeting.wait(PATIENCE)
+        self.happened.append(("later", "met"))
+
+    def send(self, name):
+        message = self.broker.get_actor(self.scenario.actor).message(name)
+        if self.scenario.follow_ups:
+            message.options["pipe_target"] = self.broker.get_actor("next_step").message(name).asdict()
+        self.broker.enqueue(message)
+        return message
+
+    def play(self, worker, n):
+        """Run six jobs with an interrupt at the nth entry, and check what became of them."""
+        # An async actor has returned once its thread has stopped waiting for the coroutine.
+        calls = (Rig.job, EventLoopThread.run_coroutine, dramatiq.Actor.__call__)
+        self.happened, self.trap = [], Trap(n, {fn.__code__ for fn in calls})
+        messages = {name: self.send(name) for name in JOBS}
+        self.trap.sent.set()
+        assert self.trap.over.wait(PATIENCE), "the trapped thread never got to the end of its next job"
+        drain(self.broker)
+        self.check_that_the_worker_goes_on(worker)
+        for name, message in messages.items():
+            assert self.fate(name, message) in self.fates_allowed(name), f"job {name}"
+
+    def check_that_the_worker_goes_on(self, worker):
+        # Two jobs that wait for each other need both threads, and two places in the prefetch.
+        for _ in range(2):
+            self.broker.get_actor("meet").send()
+        drain(self.broker)
+        assert self.happened.count(("later", "met")) == 2, "two later jobs did not run side by side"
+        eventually(lambda: sum(thread.is_alive() for thread in worker.workers) == 2, "two live threads")
+        joining = threading.Thread(target=worker.join, daemon=True)
+        joining.start()
+        joining.join(PATIENCE)
+        assert not joining.is_alive(), "worker.join() does not return"
+
+    def fate(self, name, message):
+        record = self.fence.record(message)
+        assert record and record.settled, f"job {name} was acked, and its record is {record}"
+        fate = Counter(what for job, what in self.happened if job == name)
+        fate["dead letter" if record.dead_lettered else record.state] += 1
+        if self.scenario.follow_ups:
+            try:
+                fate[f"stored {message.get_result(backend=self.results)}"] += 1
+            except ResultFailure as failure:
+                fate[f"stored {failure.orig_exc_type}"] += 1
+        return fate
+
+    def fates_allowed(self, name):
+        scenario = self.scenario
+
+        def dead(error):
+            return Counter(
+                ["dead letter", f"on_failure with {error}", "on_retry_exhausted", f"stored {error}"]
+            )
+
+        if scenario.max_retries == 0:
+            usual, interrupted = dead("ValueError") + Counter(run=1), dead("TimeLimitExceeded")
+        else:
+            usual = interrupted = Counter(run=scenario.failures + 1, completed=1)
+            if scenario.follow_ups:
+                usual += Counter(f"{what} result of {name}" for what in ("stored", "on_success with"))
+                usual += Counter([f"next step with result of {name}"])
+                usual += Counter({"on_failure with ValueError": scenario.failures})
+                interrupted = usual + Counter(["on_failure with TimeLimitExceeded"])
+        if name != self.trap.may_fail:
+            return [usual]
+        if scenario.actor == "async_job":  # The coroutine may have been under way on its own thread.
+            return [usual, interrupted, interrupted + Counter(run=1)]
+        return [usual, interrupted]
+
+
+@contextmanager
+def rigged(broker, scenario, prefetch=None):
+    rig = Rig(broker, scenario)
+    with working(broker, threads=2, prefetch=prefetch) as worker:
+        yield rig, worker
+
+
+def sweep(broker, scenario, prefetch=None):
+    places = []
+    with rigged(broker, scenario, prefetch) as (rig, worker):
+        for n in itertools.count(1):
+            # The number of entries varies a little with what the other threads do.
+            for _ in range(3):
+                try:
+                    rig.play(worker, n)
+                except Exception as error:
+                    story = f"at entry {n}, {rig.trap.place}, where it may fail job {rig.trap.may_fail}"
+                    raise AssertionError(f"After an interrupt {story}: {rig.happened}") from error
+                if rig.trap.place:
+                    places.append(rig.trap.place)
+                    break
+            else:
+                break
+    assert len(set(places)) > 10, f"the interrupt landed only in {places}"
+
+
+@pytest.fixture(autouse=True)
+def quiet(caplog):
+    """Dramatiq would log thousands of tracebacks."""
+    caplog.set_level(logging.CRITICAL, "dramatiq")
+
+
+SCENARIOS = {
+    "success": Scenario(),
+    "success without follow-ups": Scenario(follow_ups=False),
+    "failure": Scenario(failures=1, max_retries=0),
+    "retry": Scenario(failures=1),
+    "async": Scenario(actor="async_job"),
+}
+
+
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_every_job_ends_once_wherever_an_interrupt_lands(scenario):
+    sweep(StubBroker(middleware=standard_middleware()), SCENARIOS[scenario])
+
+
+def test_no_interrupt_costs_a_redis_consumer_a_place_in_its_prefetch(redis_server):
+    broker = RedisBroker(url=redis_server.url, namespace=uuid.uuid4().hex, middleware=standard_middleware())
+    sweep(broker, SCENARIOS["success without follow-ups"], prefetch=2)
