@@ -11,8 +11,9 @@ from contextlib import contextmanager
 from enum import IntEnum, auto
 from typing import Any, TypeVar
 
+from dramatiq.middleware import Interrupt
+
 from ..compat import interrupts
-from ..compat.threads import outlast_interrupts
 from ..errors import LeaseLost
 from ..model.ending import Ending
 
@@ -156,9 +157,16 @@ class Guard:
         try:
             return run(watched())
         finally:
-            outlast_interrupts(turn.acquire)  # Dramatiq waits only a second for a task that it has cancelled.
-            coroutine.close()
-            self._aim(thread)
+            # Not through a helper: an interrupt on the way into that would replace the task's outcome.
+            while True:
+                try:
+                    turn.acquire()  # Dramatiq waits only a second for a task that it has cancelled.
+                    coroutine.close()
+                    self._aim(thread)
+                    break
+                except Interrupt as late:
+                    if isinstance(late, LeaseLost):
+                        raise
 
     @types.coroutine
     def _relay(self, coroutine: Any) -> Generator[Any, Any, Any]:
