@@ -12,7 +12,6 @@ import sys
 import threading
 import uuid
 from collections import Counter
-from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,7 +20,7 @@ import pytest
 from dramatiq.asyncio import EventLoopThread
 from dramatiq.brokers.redis import RedisBroker
 from dramatiq.brokers.stub import StubBroker
-from dramatiq.middleware import AsyncIO, TimeLimitExceeded
+from dramatiq.middleware import AsyncIO, Retries, TimeLimitExceeded
 from dramatiq.results import ResultFailure, Results
 from dramatiq.results.backends import StubBackend
 
@@ -34,6 +33,8 @@ from .local import PATIENCE, drain, eventually, working
 PACKAGE = f"{Path(dramatiq_fence.__file__).parent}{os.sep}"
 WORKER = dramatiq.worker.__file__
 JOBS = "abcdef"
+#: Dramatiq 1.17.0 does not have the option.
+REPORTS_EXHAUSTION = "on_retry_exhausted" in Retries().actor_options
 
 pytestmark = [
     # An interrupt that lands between two jobs ends its thread, and one in a finalizer is dropped.
@@ -111,7 +112,8 @@ class Rig(dramatiq.Middleware):
 
         options = {"max_retries": scenario.max_retries, "min_backoff": 1, "max_backoff": 1}
         if scenario.follow_ups:
-            options |= {"on_success": "succeeded", "on_failure": "failed", "on_retry_exhausted": "exhausted"}
+            options |= {"on_success": "succeeded", "on_failure": "failed"}
+            options |= {"on_retry_exhausted": "exhausted"} if REPORTS_EXHAUSTION else {}
         for fn in (self.job, self.async_job):
             dramatiq.actor(fn, broker=broker, store_results=scenario.follow_ups, **options)
         for fn in (self.succeeded, self.failed, self.exhausted, self.next_step, self.meet):
@@ -165,7 +167,8 @@ class Rig(dramatiq.Middleware):
         drain(self.broker)
         self.check_that_the_worker_goes_on(worker)
         for name, message in messages.items():
-            assert self.fate(name, message) in self.fates_allowed(name), f"job {name}"
+            fate, allowed = self.fate(name, message), self.fates_allowed(name)
+            assert fate in allowed, f"job {name} has {dict(fate)} in place of {dict(allowed[0])}"
 
     def check_that_the_worker_goes_on(self, worker):
         # Two jobs that wait for each other need both threads, and two places in the prefetch.
@@ -195,9 +198,8 @@ class Rig(dramatiq.Middleware):
         scenario = self.scenario
 
         def dead(error):
-            return Counter(
-                ["dead letter", f"on_failure with {error}", "on_retry_exhausted", f"stored {error}"]
-            )
+            exhausted = ["on_retry_exhausted"] if REPORTS_EXHAUSTION else []
+            return Counter(["dead letter", f"on_failure with {error}", f"stored {error}", *exhausted])
 
         if scenario.max_retries == 0:
             usual, interrupted = dead("ValueError") + Counter(run=1), dead("TimeLimitExceeded")
@@ -215,16 +217,9 @@ class Rig(dramatiq.Middleware):
         return [usual, interrupted]
 
 
-@contextmanager
-def rigged(broker, scenario, prefetch=None):
-    rig = Rig(broker, scenario)
-    with working(broker, threads=2, prefetch=prefetch) as worker:
-        yield rig, worker
-
-
 def sweep(broker, scenario, prefetch=None):
-    places = []
-    with rigged(broker, scenario, prefetch) as (rig, worker):
+    rig, places = Rig(broker, scenario), []
+    with working(broker, threads=2, prefetch=prefetch) as worker:
         for n in itertools.count(1):
             # The number of entries varies a little with what the other threads do.
             for _ in range(3):

@@ -147,13 +147,17 @@ def test_journaled_jobs_and_unsettled_follow_ups_pass_to_the_other_version(fleet
     assert before["key"] == after["key"]
     # The second worker did send every follow-up again.
     sent = Counter(note["actor"] for note in notes.of("enqueued", pid=second.pid))
-    assert sent == {"succeeded": 2, "failed": 1, "exhausted": 1, "mark": 3}
+    exhausted = int("on_retry_exhausted" in fleet.broker.actor_options)  # Dramatiq 1.17.0 does not have it.
+    assert sent == Counter(succeeded=2, failed=1, exhausted=exhausted, mark=3)
     kinds = ("on_success", "on_failure", "on_retry_exhausted", "mark")
-    assert Counter((kind, note["job"]) for kind in kinds for note in notes.of(kind)) == {
-        ("on_success", "piped"): 1,
-        ("on_success", "journaled"): 1,
-        ("on_failure", "failed"): 1,
-        ("on_retry_exhausted", "failed"): 1,
-        ("mark", "next step"): 1,
-        ("mark", "receipt"): 2,
-    }
+    ran = Counter((kind, note["job"]) for kind in kinds for note in notes.of(kind))
+    assert ran == Counter(
+        {
+            ("on_success", "piped"): 1,
+            ("on_success", "journaled"): 1,
+            ("on_failure", "failed"): 1,
+            ("on_retry_exhausted", "failed"): exhausted,
+            ("mark", "next step"): 1,
+            ("mark", "receipt"): 2,
+        }
+    )
