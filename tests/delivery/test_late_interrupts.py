@@ -32,7 +32,8 @@ from .local import PATIENCE, drain, eventually, working
 
 PACKAGE = f"{Path(dramatiq_fence.__file__).parent}{os.sep}"
 WORKER = dramatiq.worker.__file__
-JOBS = "abcdef"
+#: Each thread begins two jobs before the trap is over. The last two only have to end, so they are kept cheap.
+JOBS, BYSTANDERS = "abcd", "ef"
 #: Dramatiq 1.17.0 does not have the option.
 REPORTS_EXHAUSTION = "on_retry_exhausted" in Retries().actor_options
 
@@ -40,6 +41,8 @@ pytestmark = [
     # An interrupt that lands between two jobs ends its thread, and one in a finalizer is dropped.
     pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning"),
     pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning"),
+    pytest.mark.filterwarnings("ignore:coroutine .* was never awaited"),
+    pytest.mark.timeout(400),
 ]
 
 
@@ -116,7 +119,7 @@ class Rig(dramatiq.Middleware):
             options |= {"on_retry_exhausted": "exhausted"} if REPORTS_EXHAUSTION else {}
         for fn in (self.job, self.async_job):
             dramatiq.actor(fn, broker=broker, store_results=scenario.follow_ups, **options)
-        for fn in (self.succeeded, self.failed, self.exhausted, self.next_step, self.meet):
+        for fn in (self.succeeded, self.failed, self.exhausted, self.next_step, self.bystander, self.meet):
             dramatiq.actor(fn, broker=broker, priority=1, max_retries=0)
 
     def before_process_message(self, broker, message):
@@ -145,6 +148,9 @@ class Rig(dramatiq.Middleware):
     def next_step(self, name, result):
         self.happened.append((name, f"next step with {result}"))
 
+    def bystander(self, name):
+        self.happened.append((name, "run"))
+
     def meet(self):
         self.meeting.wait(PATIENCE)
         self.happened.append(("later", "met"))
@@ -162,6 +168,7 @@ class Rig(dramatiq.Middleware):
         calls = (Rig.job, EventLoopThread.run_coroutine, dramatiq.Actor.__call__)
         self.happened, self.trap = [], Trap(n, {fn.__code__ for fn in calls})
         messages = {name: self.send(name) for name in JOBS}
+        bystanders = {name: self.broker.get_actor("bystander").send(name) for name in BYSTANDERS}
         self.trap.sent.set()
         assert self.trap.over.wait(PATIENCE), "the trapped thread never got to the end of its next job"
         drain(self.broker)
@@ -169,6 +176,8 @@ class Rig(dramatiq.Middleware):
         for name, message in messages.items():
             fate, allowed = self.fate(name, message), self.fates_allowed(name)
             assert fate in allowed, f"job {name} has {dict(fate)} in place of {dict(allowed[0])}"
+        for name, message in bystanders.items():
+            assert self.happened.count((name, "run")) == 1 and self.fence.record(message).settled, name
 
     def check_that_the_worker_goes_on(self, worker):
         # Two jobs that wait for each other need both threads, and two places in the prefetch.
