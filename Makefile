@@ -21,6 +21,7 @@ lint: $(VENV)/.$(VERSIONS)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache --no-logo
 
 # The tests start hundreds of processes. Where the environment turns bytecode off, each would compile anew.
 pytest: servers

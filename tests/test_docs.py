@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from dramatiq_fence.delivery.phases import NEXT
 from dramatiq_fence.model.events import LEVELS
 from tests.support.fleet import ROOT
 
@@ -52,6 +53,11 @@ def test_the_runbook_has_every_event():
         r"^\| `(\w+)` \| (?:debug|info|warning|error) ", (ROOT / "docs/events.md").read_text(), re.M
     )
     assert sorted(listed) == sorted(LEVELS)
+
+
+def test_the_state_diagram_is_the_codes():
+    drawn = re.findall(r"(\w+) --> (\w+)", (ROOT / "docs/how-it-works.md").read_text())
+    assert sorted(drawn) == sorted((old.name, new.name) for old, ways in NEXT.items() for new in ways)
 
 
 def test_the_demo_counts_one_charge_with_the_fence_and_two_without():

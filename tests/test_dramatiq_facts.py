@@ -20,6 +20,7 @@ from dramatiq.middleware import (
 from dramatiq.results import ResultFailure, ResultMissing, Results
 from dramatiq.results.backends import StubBackend
 
+from dramatiq_fence.compat.actors import StandIn
 from tests.support.notes import wait_until
 from tests.support.proxy import Proxy
 from tests.support.servers import RedisServer
@@ -80,6 +81,33 @@ def test_the_worker_finds_the_brokers_methods_on_the_instance():
     assert {("emit_before", "process_message"), ("emit_after", "process_message"), "consume", "enqueue"} <= {
         *calls
     }
+
+
+def test_the_worker_calls_whatever_get_actor_returns_right_after_the_before_hooks():
+    calls = []
+
+    def patch(broker):
+        broker.get_actor = lambda name, get=broker.get_actor: (
+            StandIn(get(name), lambda: calls.append("stand-in")) if calls == ["before"] else get(name)
+        )
+
+    before = hooks(before_process_message=lambda message: calls.append("before"))
+    run([before], lambda: calls.append("actor"), patch=patch)
+    assert calls == ["before", "stand-in"]
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+def test_an_interrupt_at_the_ack_ends_the_thread_and_another_can_be_added():
+    broker = StubBroker(middleware=[hooks(before_ack=raising(Interrupt))])
+    dramatiq.actor(print, broker=broker).send()
+    worker = Worker(broker, worker_threads=1, worker_timeout=10)
+    worker.start()
+    [thread] = worker.workers
+    thread.join(10)
+    assert (thread.is_alive(), thread.running, worker.work_queue.unfinished_tasks) == (False, True, 1)
+    worker._add_worker()
+    wait_until(lambda: worker.workers[1].running)
+    worker.stop()
 
 
 def test_a_message_marked_failed_passes_the_actor_by_and_can_still_be_acked():

@@ -91,7 +91,7 @@ def is_rabbitmq(broker: Broker) -> bool:
 
 def check(broker: Broker) -> None:
     """Refuse, at boot, what would otherwise fail in the middle of a job."""
-    if not hasattr(MessageProxy(Message("", "", (), {}, {})), "_message"):
+    if "_message" not in vars(MessageProxy(Message("", "", (), {}, {}))):
         raise SettingError("This Dramatiq's MessageProxy has no `_message`. Upgrade dramatiq-fence.")
     if ("dramatiq_postgres", "PostgresBroker") in lineage(broker):
         raise SettingError(

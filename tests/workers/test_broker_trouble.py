@@ -27,7 +27,7 @@ def end_in_an_outage(fleet, proxy, worker):
     fleet.drain()
 
 
-def test_the_result_the_callback_and_the_next_step_wait_in_the_outbox(proxied):
+def test_the_result_the_callback_and_the_next_step_wait_for_the_broker(proxied):
     fleet, _, worker = proxied
     first = fleet.message("a", GATE)
     dramatiq.pipeline([first, fleet.message("next", actor="mark")], broker=fleet.broker).run()
@@ -37,7 +37,7 @@ def test_the_result_the_callback_and_the_next_step_wait_in_the_outbox(proxied):
     assert fleet.notes.count("start") == fleet.notes.count("on_success") == 1
 
 
-def test_a_retry_waits_in_the_outbox(proxied):
+def test_a_retry_waits_for_the_broker(proxied):
     fleet = proxied[0]
     fleet.send("a", [*GATE, ["raise", "once"]], [])
     end_in_an_outage(*proxied)
