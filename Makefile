@@ -6,6 +6,8 @@ VERSIONS ?= newest
 # Tests mostly wait for leases, so more of them run at once than there are cores.
 JOBS ?= 6
 ARGS ?=
+# FETCH=--apt lets `make servers` install system packages. Without it, nothing outside the checkout is installed.
+FETCH ?=
 
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet
@@ -34,7 +36,7 @@ faults: servers
 	$(BIN)/python -m benchmarks.faults $(ARGS)
 
 servers: $(VENV)/.$(VERSIONS)
-	$(BIN)/python -m tests.support.programs
+	$(BIN)/python -m tests.support.programs $(FETCH)
 
 $(VENV)/.core: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

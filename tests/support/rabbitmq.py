@@ -9,7 +9,7 @@ from .server_process import HOST, Server
 
 #: Milliseconds that a delivery may stay unacknowledged in an impatient vhost.
 CONSUMER_TIMEOUT = 1500
-VHOSTS = {"plain": 14, "impatient": 2}
+VHOSTS = {"plain": 20, "impatient": 2}
 
 
 class PortMapper(Server):
@@ -28,32 +28,35 @@ class PortMapper(Server):
 
 
 class RabbitServer(Server):
+    """A node whose vhosts are all of one kind, one of VHOSTS."""
+
     ready_line = "Server startup complete"
     patience = 150
 
-    def __init__(self):
+    def __init__(self, kind="plain"):
         self.executable = find("rabbitmq")
         self._path = f"{self.executable.parent}{os.pathsep}{os.environ['PATH']}"
+        self._kind = kind
         # Made at boot, since each run of rabbitmqctl takes seconds.
-        self._vhosts = {kind: [f"{kind}-{n}" for n in range(count)] for kind, count in VHOSTS.items()}
+        self._vhosts = [f"{kind}-{n}" for n in range(VHOSTS[kind])]
+        self._nodes = {kind: self}
 
     def new_vhost(self, kind="plain"):
         """The URL of a vhost that nobody has used."""
-        return f"amqp://test:test@{HOST}:{self.port}/{self._vhosts[kind].pop()}"
+        if kind not in self._nodes:
+            # Before RabbitMQ 3.12 the consumer timeout is the whole node's, and a policy for it is ignored.
+            self._nodes[kind] = self._resources.enter_context(RabbitServer(kind))
+        node = self._nodes[kind]
+        return f"amqp://test:test@{HOST}:{node.port}/{node._vhosts.pop()}"
 
     def prepare(self):
         self.port_mapper = self._resources.enter_context(PortMapper(self._path))
         self._cluster_port = self.reserve_port()
-        names = [name for names in self._vhosts.values() for name in names]
         rights = {"user": "test", "configure": ".*", "write": ".*", "read": ".*"}
-        policy = {"name": "timeout", "pattern": ".*", "definition": {"consumer-timeout": CONSUMER_TIMEOUT}}
         definitions = {
             "users": [{"name": "test", "password": "test", "tags": []}],
-            "vhosts": [{"name": name} for name in names],
-            "permissions": [{"vhost": name, **rights} for name in names],
-            "policies": [
-                {"vhost": name, "apply-to": "queues", **policy} for name in self._vhosts["impatient"]
-            ],
+            "vhosts": [{"name": name} for name in self._vhosts],
+            "permissions": [{"vhost": name, **rights} for name in self._vhosts],
         }
         (self.folder / "definitions.json").write_text(json.dumps(definitions))
         (self.folder / "plugins").write_text("[].")
@@ -61,6 +64,7 @@ class RabbitServer(Server):
             f"listeners.tcp.1 = {HOST}:{self.port}\n"
             f"distribution.listener.interface = {HOST}\n"
             f"load_definitions = {self.folder / 'definitions.json'}\n"
+            + (f"consumer_timeout = {CONSUMER_TIMEOUT}\n" if self._kind == "impatient" else "")
         )
 
     def environment(self):
@@ -75,6 +79,10 @@ class RabbitServer(Server):
             "RABBITMQ_NODENAME": "test@localhost",
             "RABBITMQ_DIST_PORT": str(self._cluster_port),
             "RABBITMQ_CONFIG_FILE": str(self.folder / "rabbitmq.conf"),
+            # None of these exists. Their defaults are the settings of the machine's own node.
+            "RABBITMQ_CONF_ENV_FILE": str(self.folder / "rabbitmq-env.conf"),
+            "RABBITMQ_CONFIG_FILES": str(self.folder / "conf.d"),
+            "RABBITMQ_ADVANCED_CONFIG_FILE": str(self.folder / "advanced.config"),
             "RABBITMQ_ENABLED_PLUGINS_FILE": str(self.folder / "plugins"),
             "RABBITMQ_MNESIA_BASE": str(self.folder / "data"),
             "RABBITMQ_LOG_BASE": str(self.folder),

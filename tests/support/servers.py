@@ -16,7 +16,8 @@ __all__ = ["HOST", "MissingProgram", "PgBouncer", "PostgresServer", "RedisServer
 class RedisServer(Server):
     """`program` is "redis" or "valkey". A persistent one keeps every acknowledged write through a kill."""
 
-    ready_line = "Ready to accept connections"
+    # Without its first letter, which Redis 7.0 writes small for a Unix socket.
+    ready_line = "eady to accept connections"
 
     def __init__(self, program="redis", *, persistent=False, args=()):
         self.executable = find(program)

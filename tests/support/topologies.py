@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 import redis
 
 from .notes import wait_until
+from .programs import find
 from .servers import HOST, RedisServer
 
 PASSWORD, SENTINEL_PASSWORD = "s3cret-of-the-data", "s3cret-of-the-sentinel"
@@ -34,7 +35,8 @@ class TlsRedis(RedisServer):
         self.certificate, self.key = str(self.folder / "certificate.pem"), str(self.folder / "key.pem")
         request = f"req -x509 -nodes -days 2 -subj /CN=test -addext subjectAltName=IP:{HOST}"
         kind = "-newkey ec -pkeyopt ec_paramgen_curve:prime256v1"
-        self.run("openssl", *request.split(), *kind.split(), "-keyout", self.key, "-out", self.certificate)
+        files = ["-keyout", self.key, "-out", self.certificate]
+        self.run(find("openssl"), *request.split(), *kind.split(), *files)
         self.args += ["--port", 0, "--tls-port", self.port, "--tls-key-file", self.key]
         self.args += ["--tls-cert-file", self.certificate, "--tls-ca-cert-file", self.certificate]
 
