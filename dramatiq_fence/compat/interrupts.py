@@ -23,19 +23,43 @@ class Target(Protocol):
         return None
 
 
+class _LowerTheSignal(BaseException):
+    """The exception that a thread sends itself, and catches at once."""
+
+
+def _set_pending(thread: int, exception: type[BaseException] | None) -> None:
+    """Set or clear the exception that CPython raises in a thread when that thread next runs.
+
+    Before 3.13 either also signals the whole interpreter, until an exception lands in some thread. That
+    slows every thread, and on 3.11 one that is profiled or traced spins at its next call. So the caller
+    lets one land in itself. A thread that has one pending is signalled again when it takes the GIL.
+    """
+    set_exception, caller = ctypes.pythonapi.PyThreadState_SetAsyncExc, threading.get_ident()
+    lower = ctypes.c_ulong(caller), ctypes.py_object(_LowerTheSignal)
+    set_exception(ctypes.c_ulong(thread), exception and ctypes.py_object(exception))
+    if sys.version_info < (3, 13) and not (exception and thread == caller):
+        try:  # noqa: SIM105 - a profiled caller would spin in `suppress`, as in any Python function.
+            set_exception(*lower)
+        except _LowerTheSignal:
+            pass
+
+
 class Thread(Target):
     def __init__(self) -> None:
         self._id = threading.get_ident()
 
     def send(self, may_land: Callable[[], bool], exception: type[BaseException]) -> None:
-        raise_thread_exception(self._id, exception)
+        if sys.implementation.name == "cpython":
+            _set_pending(self._id, exception)
+        else:
+            raise_thread_exception(self._id, exception)
 
     def is_here(self) -> bool:
         return self._id == threading.get_ident()
 
     def withdraw(self) -> None:
         if sys.implementation.name == "cpython":
-            ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(self._id), None)
+            _set_pending(self._id, None)
 
 
 class Greenlet(Target):
