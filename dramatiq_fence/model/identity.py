@@ -9,8 +9,9 @@ import re
 from hashlib import blake2b
 from typing import Any, NamedTuple
 
-from dramatiq import Message, get_encoder
+from dramatiq import Message
 
+from . import arguments
 from .outcome import MAX_SIZE
 
 #: The identity of a message that was enqueued inside a worker.
@@ -47,6 +48,8 @@ class Job(NamedTuple):
     redelivered: bool = False
     #: Empty if the message is too large, or cannot be encoded again.
     body: bytes = b""
+    #: If these arguments have two digests: `digest`, and then the one that version 0.1 has for them.
+    digests: tuple[str, ...] = ()
 
 
 def random_hex(length: int) -> str:
@@ -96,19 +99,6 @@ def job_key(message: Message[Any]) -> str:
     return id_key(message.message_id)
 
 
-def _digest(message: Message[Any]) -> str:
-    try:
-        data = _canonical((message.args, message.kwargs)).encode()
-    except Exception:
-        try:
-            data = get_encoder().encode(
-                {"args": message.args, "kwargs": dict(sorted(message.kwargs.items()))}
-            )
-        except Exception:
-            data = repr((message.args, message.kwargs)).encode(errors="backslashreplace")
-    return blake2b(data, digest_size=16).hexdigest()
-
-
 def attempt_of(message: Message[Any]) -> int:
     retries = message.options.get("retries")
     return retries if isinstance(retries, int) else 0
@@ -121,18 +111,20 @@ def describe(message: Message[Any], redelivered: bool = False, copy_id: str = ""
     except Exception:
         body = b""
     created = message.message_timestamp
+    digests = arguments.digests(message.args, message.kwargs)
     return Job(
         job_key(message),
         str(message.message_id),
         message.actor_name,
         created if isinstance(created, int | float) else 0,
-        _digest(message),
+        digests[0],
         attempt_of(message),
         bool(_derived_key(message)),
         str(message.options.get(NONCE, "")),
         copy_id,
         redelivered,
         body if len(body) <= MAX_SIZE else b"",
+        digests if len(digests) > 1 else (),
     )
 
 

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import json
 import sys
 from contextlib import suppress
 from typing import Any
 
-from dramatiq import JSONEncoder, PickleEncoder, get_encoder
+from dramatiq import Encoder, JSONEncoder, Message, PickleEncoder, get_encoder
 
 from .record import Entry, Record
 
 #: A larger body, result or step value is not stored.
 MAX_SIZE = 64 * 1024 * 1024
-#: Stands for a value that was not stored. None is b"", and any other value is b"=" and its encoding.
+#: Stands for a value that was not stored. None is b"", and any other value is a mark and its encoding.
 NOT_KEPT = b"?"
+#: The marks: the encoder reads `{"v": value}`, it reads a message of the value, or plain JSON reads that.
+_BARE, _IN_MESSAGE, _JSON = b"=", b"m", b"j"
 MAX_ERROR_TEXT = 4096
 
 
@@ -28,10 +31,43 @@ def pack(value: object) -> bytes:
     """Raises whatever the encoder does, or ValueError for a value that is too large."""
     if value is None:
         return b""
-    data = get_encoder().encode({"v": value})
-    if len(data) > MAX_SIZE:
-        raise ValueError(f"it takes {len(data)} bytes, and the limit is {MAX_SIZE}")
-    return b"=" + data
+    encoder = get_encoder()
+    if type(encoder) in (JSONEncoder, PickleEncoder):
+        data = _BARE + encoder.encode({"v": value})
+    else:
+        data = _in_a_form_that_decodes(encoder, value)
+    if len(data) - 1 > MAX_SIZE:
+        raise ValueError(f"it takes {len(data) - 1} bytes, and the limit is {MAX_SIZE}")
+    return data
+
+
+def _in_a_form_that_decodes(encoder: Encoder, value: object) -> bytes:
+    """An application's own encoder may take nothing but a whole message."""
+    bare = b""
+    with suppress(Exception):
+        bare = _BARE + encoder.encode({"v": value})
+        _read(bare)
+        return bare
+    try:
+        encoded = encoder.encode(Message("default", "fence_value", (value,), {}, {}).asdict())
+    except Exception:
+        if bare:
+            return bare
+        raise
+    with suppress(Exception):
+        _read(_IN_MESSAGE + encoded)
+        return _IN_MESSAGE + encoded
+    # It may look the actor up. Its own bytes are stored all the same, so none that it would seal lie open.
+    with suppress(Exception):
+        if _read(_JSON + encoded) == json.loads(json.dumps(value)):
+            return _JSON + encoded
+    return bare or _IN_MESSAGE + encoded
+
+
+def _read(data: bytes) -> Any:
+    mark, encoded = data[:1], data[1:]
+    fields = json.loads(encoded) if mark == _JSON else get_encoder().decode(encoded)
+    return fields["v"] if mark == _BARE else fields["args"][0]
 
 
 def pack_result(value: object) -> bytes:
@@ -46,7 +82,7 @@ def unpack(data: bytes) -> Any:
         return None
     with suppress(Exception):
         if data != NOT_KEPT:
-            return get_encoder().decode(data[1:])["v"]
+            return _read(data)
     return ResultNotKept()
 
 

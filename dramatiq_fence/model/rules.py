@@ -123,9 +123,18 @@ def mismatch(entry: Entry, job: Job, clock_tolerance: int) -> str:
     """Why the record is another job's, or "" if it is this one's."""
     if job.derived or (entry.created == job.created and entry.actor == job.actor):
         return ""
-    if entry.actor != job.actor or entry.digest != job.digest[:DIGEST_LENGTH]:
+    if entry.actor != job.actor or entry.digest not in _digests(job, job.digest):
         return "id-mismatch"
     return "older-than-job" if abs(job.created - entry.created) > clock_tolerance else ""
+
+
+def _digests(job: Job, digest: str) -> list[str]:
+    """Each stored digest that stands for the same arguments as `digest`. The last is that of version 0.1.
+
+    `digest` may be the record's, and a retry's own arguments may have been changed since that was made.
+    """
+    known = [each[:DIGEST_LENGTH] for each in job.digests]
+    return known if digest[:DIGEST_LENGTH] in known else [digest[:DIGEST_LENGTH]]
 
 
 def is_resend(entry: Entry, job: Job) -> bool:
@@ -306,6 +315,11 @@ class KeyVerdict(Enum):
     CONFLICT = auto()
 
 
+def key_pointer(job: Job, entry: Entry) -> Pointer:
+    """The pointer from an idempotency key to this job, with the digest that version 0.1 compares."""
+    return Pointer(job.key, _digests(job, entry.digest)[-1])
+
+
 def judge_key(pointer: Pointer | None, owner: Entry | None, job: Job, pointer_key: str) -> KeyVerdict:
     """What a send does about its idempotency key. `owner` is the record that the key's pointer leads to."""
     if pointer is None or pointer.key == job.key or owner is None or owner.idempotency_pointer != pointer_key:
@@ -313,7 +327,9 @@ def judge_key(pointer: Pointer | None, owner: Entry | None, job: Job, pointer_ke
     completed = owner.state is State.COMPLETED and not owner.dead_letters
     if not (completed or owner.lease or owner.retrying):
         return KeyVerdict.TAKE
-    if pointer.digest != job.digest:
+    ours = _digests(job, job.digest)
+    # Where arguments have two digests, the pointer may have the one and the owner's record the other.
+    if not (pointer.digest[:DIGEST_LENGTH] in ours or (job.digests and owner.digest in ours)):
         return KeyVerdict.CONFLICT
     # An unsettled completion may still get its result: the job's own transaction records it early.
     return KeyVerdict.REUSE if completed and not owner.lease else KeyVerdict.WAIT
