@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 import os
 import re
+import stat
+import tempfile
 import threading
 import time
 from contextlib import suppress
@@ -27,9 +29,33 @@ NAME = re.compile(r"([0-9a-f]{8})_([0-9a-f-]{32,36})_([0-9a-f]{16})\.(outcome|pa
 PARTIAL_LIFE = 600
 
 
-def default_folder(store_location: str, namespace: str) -> Path:
-    state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
-    return Path(state, "dramatiq-fence", fingerprint(store_location, namespace)[:16])
+def default_folder(store_location: str, namespace: str) -> Path | None:
+    """The journal's folder if none is given, or None if there is no safe place for one."""
+    name = fingerprint(store_location, namespace)[:16]
+    for place in (os.environ.get("XDG_STATE_HOME", ""), "~/.local/state"):
+        # Where the user has no home, the tilde stays.
+        if os.path.isabs(state := os.path.expanduser(place)):
+            return Path(state, "dramatiq-fence", name)
+    fix = "Pass a lasting folder as journal=, or journal=False."
+    with suppress(OSError):
+        base = Path(tempfile.gettempdir(), f"dramatiq-fence-{os.geteuid()}")
+        base.mkdir(mode=0o700, exist_ok=True)
+        # Another user may have made it first, and workers believe the outcomes that they find in it.
+        found = base.lstat()
+        if stat.S_ISDIR(found.st_mode) and found.st_uid == os.geteuid() and not found.st_mode & 0o077:
+            logger.warning(
+                "This user has no home folder, so the journal is in %r, which a restart of the host or "
+                "container may empty. %s",
+                str(base),
+                fix,
+            )
+            return base / name
+    logger.warning(
+        "This user has no home folder and no private temporary one, so there is no journal: a job that "
+        "ends during an outage will run again if this worker dies too. %s",
+        fix,
+    )
+    return None
 
 
 def unwritable(folder: Path) -> str:

@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from datetime import timedelta
+from numbers import Integral
 from pathlib import Path
 from typing import Any
+from uuid import UUID
+
+from dramatiq import Actor
 
 from ..errors import SettingError
-from .events import Listener
+from .events import Finding, Listener
 
 Duration = int | float | str | timedelta
 
@@ -25,7 +30,10 @@ WORDS = {
     "no": False,
     "off": False,
     "0": False,
+    "enabled": True,
+    "disabled": False,
 }
+KEY_TYPES = "a string that is not empty, an int or a UUID"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +48,33 @@ class Settings:
     #: True stands for the default folder.
     journal: Path | bool
     namespace: str | None
+    #: `record_ttl` was given as a timedelta, so its unit is not in doubt.
+    record_ttl_has_unit: bool = field(default=False, compare=False)
+
+    def findings(self, actors: Iterable[Actor[Any, Any]]) -> list[Finding]:
+        """Each `record_ttl`, of the fence or of one of these actors, that seems to be meant as seconds."""
+        ttls = {} if self.record_ttl_has_unit else {"the fence": self.record_ttl}
+        for actor in actors:
+            given = actor.options.get("record_ttl")
+            if given is not None and not isinstance(given, timedelta):
+                with suppress(SettingError):  # Such an actor's jobs are refused, with this error.
+                    ttls[f"the actor {actor.actor_name!r}"] = duration("record_ttl", given)
+        return [
+            Finding(
+                f"The record_ttl of {owner} is {ttl} milliseconds, so a duplicate that comes more than "
+                f"{ttl / 1000:g} s after its job runs again.",
+                f"For {ttl} seconds, pass timedelta(seconds={ttl}). "
+                f"If milliseconds are meant, pass timedelta(milliseconds={ttl}).",
+            )
+            for owner, ttl in ttls.items()
+            if _looks_like_seconds(ttl)
+        ]
+
+
+def _looks_like_seconds(ttl: int) -> bool:
+    """Whether it is under a minute, or is round as seconds and odd as milliseconds, such as 86400."""
+    whole_hours, whole_days = ttl % 3600 == 0, ttl % 86_400 == 0
+    return 0 < ttl < 60_000 or (whole_hours and ttl % 1000 != 0) or (whole_days and ttl % 60_000 != 0)
 
 
 def _shown(value: object) -> str:
@@ -102,11 +137,22 @@ def choice(name: str, value: object, *choices: str) -> str:
 def journal(value: object) -> Path | bool:
     if value is None or isinstance(value, bool):
         return value is not False
-    if isinstance(value, str) and value.strip().lower() in ("true", "false"):
-        return flag("journal", value)
+    if isinstance(value, str):
+        value = value.strip()
+        if value.lower() in WORDS:
+            return flag("journal", value)
+        if value.lower() in ("none", "null", "nil"):
+            raise SettingError(
+                f"journal is False for none, or True for the default folder. For a folder, write ./{value}."
+            )
     if not isinstance(value, str | os.PathLike) or not str(value).strip() or "\0" in str(value):
         raise SettingError("journal is the path of a folder, or False for none.")
-    return Path(value.strip() if isinstance(value, str) else value).expanduser().absolute()
+    try:
+        return Path(value).expanduser().absolute()
+    except RuntimeError:
+        raise SettingError(
+            "journal begins with ~, but that home folder is not known. Set HOME, or give the whole path."
+        ) from None
 
 
 def namespace(value: object) -> str | None:
@@ -122,17 +168,32 @@ def listeners(value: object) -> list[Listener]:
     return items
 
 
+def _key_text(key: object) -> str:
+    """The text that an idempotency key stands for, or "" if it cannot be a key."""
+    if isinstance(key, str):
+        return key
+    if isinstance(key, Integral) and not isinstance(key, bool):
+        return str(int(key))
+    return str(key) if isinstance(key, UUID) else ""
+
+
+def _kind_of_key(key: object) -> str:
+    return "an empty str" if isinstance(key, str) else f"of type {type(key).__name__}"
+
+
 def _key_of_message(name: str, value: object) -> str | bool:
-    if value is not False and not (isinstance(value, str) and value):
-        raise SettingError(f"{name} on a message is a string that is not empty, or False for none.")
-    return value
+    if value is False:
+        return False
+    if text := _key_text(value):
+        return text
+    raise SettingError(
+        f"{name} on a message is {KEY_TYPES}, or False for none. This one is {_kind_of_key(value)}."
+    )
 
 
 def _key_of_actor(name: str, value: object) -> object:
     if value is not False and not callable(value):
-        raise SettingError(
-            f"{name} on an actor is a function of the actor's arguments that returns a string."
-        )
+        raise SettingError(f"{name} on an actor is a function of the actor's arguments that returns the key.")
     return value
 
 
@@ -151,16 +212,32 @@ def read(options: Mapping[str, Any], readers: Readers) -> dict[str, Any]:
     }
 
 
+def make_encodable(options: dict[str, Any]) -> None:
+    """Check a message's options, and put milliseconds for a timedelta and text for a key, in place."""
+    chosen = read(options, OF_MESSAGE)
+    if isinstance(options.get("record_ttl"), timedelta):
+        options["record_ttl"] = chosen["record_ttl"]
+    if "idempotency_key" in chosen:
+        options["idempotency_key"] = chosen["idempotency_key"]
+    # The later steps of a pipeline travel inside its first message.
+    step = options.get("pipe_target")
+    if isinstance(step, dict) and isinstance(step.get("options"), dict):
+        with suppress(SettingError):  # That step is dead-lettered when its turn comes.
+            make_encodable(step["options"])
+
+
 def idempotency_key(option: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
     """The key that a resolved option gives these arguments, or ""."""
     if not callable(option):
-        return option if isinstance(option, str) else ""
+        return _key_text(option)
     try:
         key = option(*args, **kwargs)
     except Exception as error:
         raise SettingError(f"The actor's idempotency_key function raised {type(error).__name__}.") from error
-    if key is not None and not (isinstance(key, str) and key):
+    text = _key_text(key)
+    if key is not None and not text:
         raise SettingError(
-            "The actor's idempotency_key function has to return a string that is not empty, or None."
+            f"The actor's idempotency_key function has to return {KEY_TYPES}, or None. "
+            f"What it returned is {_kind_of_key(key)}."
         )
-    return key or ""
+    return text

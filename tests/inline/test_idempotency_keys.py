@@ -1,7 +1,13 @@
+import uuid
+from enum import IntEnum
+
 import pytest
 from dramatiq.middleware import CurrentMessage
 
 from dramatiq_fence import current_attempt
+from dramatiq_fence.model import options
+
+ID = uuid.UUID("7f3c2a10-5b1e-4c8d-9a6f-0123456789ab")
 
 
 @pytest.fixture
@@ -37,10 +43,10 @@ def test_a_key_is_per_actor_and_may_be_on_the_message(app, harness, charge, runs
     assert runs[1:] == ["refund"]
 
 
-@pytest.mark.parametrize("options", [{"args": (None,)}, {"args": ("o1",), "idempotency_key": False}])
-def test_a_send_can_go_without_a_key(harness, charge, runs, options):
+@pytest.mark.parametrize("given", [{"args": (None,)}, {"args": ("o1",), "idempotency_key": False}])
+def test_a_send_can_go_without_a_key(harness, charge, runs, given):
     for _ in range(2):
-        harness.run(charge.message_with_options(**options))
+        harness.run(charge.message_with_options(**given))
     assert len(set(runs)) == 2
 
 
@@ -88,7 +94,43 @@ def test_a_result_that_was_not_recorded_fails_the_second_send_without_a_run(app,
     assert "could not be recorded" in app.failures[0]["message"]
 
 
-@pytest.mark.parametrize("key", [lambda: 1 / 0, lambda: 7, lambda: ""])
+KEYS = [(7, "7"), (0, "0"), (ID, str(ID)), (IntEnum("Plan", "FREE").FREE, "1")]
+
+
+@pytest.mark.parametrize(("key", "text"), KEYS)
+def test_a_function_may_return_an_int_or_a_uuid_which_stands_for_its_text(app, harness, runs, key, text):
+    job = app.actor(lambda: runs.append(1) or "done", idempotency_key=lambda: key)
+    harness.run(job.message())
+    harness.run(job.message_with_options(idempotency_key=text))
+    assert (runs, app.successes) == ([1], ["done"] * 2)
+
+
+@pytest.mark.parametrize(("key", "text"), KEYS)
+def test_an_int_or_a_uuid_on_a_message_is_sent_as_its_text(app, harness, job, runs, key, text):
+    sent = job.send_with_options(idempotency_key=key)
+    harness.run(job.message_with_options(idempotency_key=text))
+    assert (sent.options["idempotency_key"], len(runs), app.successes) == (text, 1, ["result"] * 2)
+
+
+def test_an_int_that_another_sender_put_on_a_message_is_its_text(app, harness, job, runs):
+    app.broker.queues["default"].put(job.message_with_options(idempotency_key=7).encode())
+    harness.run(job.message_with_options(idempotency_key="7"))
+    assert (len(runs), app.successes) == (1, ["result"] * 2)
+
+
+def test_a_uuid_on_a_later_step_of_a_pipeline_can_be_encoded(job):
+    first = (job.message() | job.message() | job.message_with_options(idempotency_key=ID)).messages[0]
+    options.make_encodable(first.options)
+    assert str(ID).encode() in first.encode()
+
+
+@pytest.mark.parametrize("key", [True, 7.0, b"7", ("a", 7), ""])
+def test_a_key_of_another_type_is_refused_by_name(job, key):
+    with pytest.raises(ValueError, match=f"^idempotency_key .* an int or a UUID.*{type(key).__name__}"):
+        job.send_with_options(idempotency_key=key)
+
+
+@pytest.mark.parametrize("key", [lambda: 1 / 0, lambda: 7.0, lambda: True, lambda: ""])
 def test_a_bad_key_function_dead_letters_the_message(app, harness, runs, key):
     harness.run(app.actor(lambda: runs.append(1), idempotency_key=key).message())
     assert (runs, len(app.broker.dead_letters)) == ([], 1)

@@ -1,5 +1,8 @@
+import os
+import pwd
 import subprocess
 import sys
+import tempfile
 import threading
 from datetime import timedelta
 from pathlib import Path
@@ -13,6 +16,7 @@ from dramatiq.brokers.stub import StubBroker
 
 from dramatiq_fence import Fence, current_attempt
 from dramatiq_fence.compat.brokers import namespace
+from dramatiq_fence.ledger.journal import default_folder
 from dramatiq_fence.testing import Harness
 
 from .conftest import App
@@ -36,6 +40,8 @@ from .conftest import App
         ("on_store_error", "skip", "'wait' or 'run'"),
         ("renewal", "fork", "'thread' or 'process'"),
         ("journal", 3, "folder"),
+        ("journal", "None", r"False.*\./None"),
+        ("journal", "~nobody-has-this-name/journal", "home folder"),
         ("namespace", "", "name"),
         ("listeners", ["print"], "callables"),
         ("store", "mysql://u:hunter2@host/db", "mysql:// is not.*redis://"),
@@ -68,6 +74,79 @@ def test_settings_work_as_an_environment_gives_them():
     }
     meant = {"lease_ttl": timedelta(minutes=1), "max_stalls": 0, "fenced": False, "on_store_error": "run"}
     assert Fence(**given)._settings == Fence(**meant, journal=False)._settings
+
+
+@pytest.mark.parametrize(
+    ("given", "meant"),
+    [
+        *[(word, False) for word in ("off", "0", "no", " OFF\n", "disabled")],
+        *[(word, True) for word in ("on", "1", "Yes", "enabled")],
+        ("./off", Path.cwd() / "off"),
+        (Path("off"), Path.cwd() / "off"),
+    ],
+)
+def test_a_word_for_yes_or_no_is_not_the_name_of_a_journal_folder(given, meant):
+    assert Fence(journal=given)._settings.journal == meant
+
+
+@pytest.fixture
+def homeless(monkeypatch, tmp_path):
+    """A container that runs under a user id that has no name."""
+    monkeypatch.delenv("HOME", raising=False)
+    monkeypatch.delenv("XDG_STATE_HOME", raising=False)
+    monkeypatch.setattr(pwd, "getpwuid", {}.__getitem__)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    return tmp_path / f"dramatiq-fence-{os.geteuid()}"
+
+
+def test_without_a_home_the_journal_is_in_a_private_temporary_folder(homeless, tmp_path, caplog):
+    app = App(store=tmp_path / "fence.db")
+    worker = Worker(app.broker, worker_timeout=10)
+    worker.start()
+    worker.stop()
+    assert not (tmp_path / "~").exists()
+    assert len(list(homeless.iterdir())) == 1 and homeless.stat().st_mode & 0o777 == 0o700
+    [warning] = [line for line in caplog.messages if "no home folder" in line]
+    assert str(homeless) in warning and "journal=" in warning
+
+
+@pytest.mark.parametrize("planted", ["open to all", "link"])
+def test_a_temporary_folder_that_others_can_fill_is_no_journal(homeless, tmp_path, caplog, planted):
+    if planted == "link":
+        homeless.symlink_to(tmp_path)
+    else:
+        homeless.mkdir()
+        homeless.chmod(0o777)
+    assert default_folder("store", "namespace") is None
+    assert "no journal" in caplog.text
+
+
+def test_without_a_home_a_tilde_in_journal_is_refused(homeless):
+    with pytest.raises(ValueError, match=r"^journal.*home folder"):
+        Fence(journal="~/journal")
+
+
+@pytest.mark.parametrize(
+    ("state", "folder"), [("/state", "/state"), ("~/state", "/home/me/state"), ("", "/home/me/.local/state")]
+)
+def test_the_default_journal_is_in_the_users_state_folder(monkeypatch, state, folder):
+    monkeypatch.setenv("HOME", "/home/me")
+    monkeypatch.setenv("XDG_STATE_HOME", state)
+    assert default_folder("store", "namespace").parent == Path(folder, "dramatiq-fence")
+
+
+@pytest.mark.parametrize("seconds", [60, 3600, "3600", 43_200, 86_400, 7 * 86_400, 30 * 86_400])
+def test_a_record_ttl_that_looks_like_seconds_is_a_finding(app, seconds):
+    [of_fence] = Fence(record_ttl=seconds)._settings.findings([])
+    [of_actor] = app.fence._settings.findings([app.actor(print, record_ttl=seconds)])
+    assert "record_ttl" in of_fence.problem and "'print'" in of_actor.problem
+    assert f"timedelta(seconds={seconds})" in of_fence.fix == of_actor.fix
+
+
+@pytest.mark.parametrize("ttl", [0, 60_000, 90_000, 600_000, 3_600_000, 86_400_000, timedelta(seconds=3.6)])
+def test_a_record_ttl_that_looks_meant_is_no_finding(app, ttl):
+    assert Fence(record_ttl=ttl)._settings.findings([app.actor(print, record_ttl=ttl)]) == []
 
 
 @pytest.mark.parametrize(
