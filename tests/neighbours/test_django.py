@@ -5,7 +5,7 @@ import sqlite3
 import subprocess
 import sys
 import uuid
-from contextlib import closing
+from contextlib import closing, contextmanager
 
 import pytest
 
@@ -17,6 +17,21 @@ from .conftest import GATE, cut_off, duplicate
 pytest.importorskip("django_dramatiq")
 
 SEND = "import sys, dramatiq; dramatiq.get_broker().enqueue(dramatiq.Message.decode(sys.stdin.buffer.read()))"
+# Stops the sender until a file exists, before the first statement with which it would write the task.
+SEND_SLOWLY = f"""
+import os, pathlib, time
+from django.db import connection
+
+def stall(execute, sql, *rest):
+    while not sql.startswith("SELECT") and not os.path.exists(GO):
+        pathlib.Path(STALLED).touch()
+        time.sleep(0.01)
+    return execute(sql, *rest)
+
+connection.execute_wrappers.append(stall)
+{SEND}
+"""
+ADAPTER = "dramatiq_fence.contrib.django.AdminMiddleware"
 
 
 class Project:
@@ -36,6 +51,22 @@ class Project:
 
     def send(self, message, **settings):
         self.run("django", "shell", "-c", SEND, stdin=message.encode(), **settings)
+
+    @contextmanager
+    def slow_send(self, message):
+        """Send the message, and keep its sender from writing the task until the block has ended."""
+        stalled, go = (self.fleet.folder / uuid.uuid4().hex for _ in range(2))
+        code = f"import django; django.setup(); STALLED, GO = {str(stalled)!r}, {str(go)!r}\n{SEND_SLOWLY}"
+        command, pipes = [sys.executable, "-c", code], {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE}
+        with subprocess.Popen(command, env=self._environment(), cwd=ROOT, **pipes) as sender:
+            try:
+                sender.stdin.write(message.encode())
+                sender.stdin.close()
+                wait_until(stalled.exists, what="the sender to come to its write")
+                yield
+            finally:
+                go.touch()
+            assert (sender.stderr.read(), sender.wait()) == (b"", 0)
 
     def worker(self, **settings):
         command = [sys.executable, "-m", "django", "rundramatiq", "-p", "1", "-t", "4"]
@@ -112,3 +143,39 @@ def test_a_stalled_task_shows_as_failed_and_an_operators_retry_as_enqueued(neigh
     assert project.status(message) == "enqueued"
     project.worker()
     wait_until(lambda: project.status(message) == "done")
+
+
+@pytest.mark.parametrize(("script", "status"), [([], "done"), ([["raise", "no"]], "failed")])
+def test_a_task_that_ends_before_its_sender_has_written_it_keeps_its_status(neighbourhood, script, status):
+    project = Project(fleet := neighbourhood(admin=ADAPTER))
+    project.worker()
+    message = fleet.message("a", script, max_retries=0)
+    with project.slow_send(message):
+        fleet.drain()
+        assert project.status(message) == status
+    assert project.status(message) == status
+
+
+def test_a_resent_task_that_fails_again_before_its_sender_has_written_it_stays_failed(neighbourhood):
+    project = Project(fleet := neighbourhood(admin=ADAPTER))
+    worker = project.worker()
+    fail = [["raise", "no"]]
+    message = fleet.send("a", fail, fail, max_retries=0)
+    fleet.drain()
+    with project.slow_send(message):
+        fleet.notes.wait("start", count=2)
+        fleet.drain()
+    assert project.status(message) == "failed"
+    worker.stop()
+    project.send(message)
+    assert project.status(message) == "enqueued"
+
+
+def test_a_task_that_waits_for_its_retry_shows_as_delayed(neighbourhood):
+    project = Project(fleet := neighbourhood(admin=ADAPTER))
+    project.worker()
+    message = fleet.message("a", [["raise", "no"]], max_retries=1, min_backoff=600_000, max_backoff=600_000)
+    with project.slow_send(message):
+        fleet.notes.wait("start")
+        wait_until(lambda: project.status(message) == "delayed")
+    assert project.status(message) == "delayed"
