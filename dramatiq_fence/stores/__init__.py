@@ -5,19 +5,23 @@ from __future__ import annotations
 import os
 from importlib import import_module
 from typing import Any
-from urllib.parse import unquote
 
 from ..compat.brokers import is_redis, lineage
 from ..errors import SettingError
 from .base import Store
 from .memory import MemoryStore
-from .sqlite import SQLiteStore
-from .urls import split_url
+from .sqlite import SQLiteStore, path_in_url
+from .urls import refuse_unknown_parameters, split_url
 
 CHOICES = (
     "redis://host:6379/0, rediss://..., unix:///path/redis.sock, postgresql://user@host/database, "
     "sqlite:///relative.db, sqlite:////absolute.db or memory://"
 )
+#: What to pass for the servers that other libraries have a scheme for, by a word in that scheme.
+CLIENTS = {
+    "sentinel": "a client in place of the URL: redis.Sentinel([(host, port)]).master_for(service)",
+    "cluster": "a client in place of the URL: redis.RedisCluster(host, port)",
+}
 #: The module of each such store, which is also the name of its extra.
 OPTIONAL = {"RedisStore": "redis", "PostgresStore": "postgres"}
 
@@ -64,14 +68,14 @@ def open_store(store: object) -> Store:
         return _optional("RedisStore" if "redis" in packages else "PostgresStore", store)
     scheme, rest = split_url(store)
     if scheme == "memory":
+        refuse_unknown_parameters(scheme, rest, ())
         return MemoryStore()
     if scheme == "sqlite":
-        if not rest.startswith("/"):
-            raise SettingError("store: write sqlite:///relative.db or sqlite:////absolute.db.")
-        return SQLiteStore(unquote(rest[1:]))
+        return SQLiteStore(path_in_url(rest))
     if scheme in ("redis", "rediss", "valkey", "valkeys", "unix"):
         return _optional("RedisStore", store)
     if scheme.partition("+")[0] in ("postgres", "postgresql"):
         return _optional("PostgresStore", store)
     problem = f"{scheme}:// is not a known kind of URL" if scheme else "the text is not a URL"
-    raise SettingError(f"store: {problem}. Use {CHOICES}.")
+    instead = next((client for word, client in CLIENTS.items() if word in scheme), CHOICES)
+    raise SettingError(f"store: {problem}. Use {instead}.")

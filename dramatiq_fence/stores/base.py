@@ -19,6 +19,9 @@ LEASE_ID_LENGTH: Final = 16
 #: How long an expired lease stays known as expired, in milliseconds. After that it may be missing.
 EXPIRED_LEASE_MEMORY: Final = 3_600_000
 
+#: Seconds after which an unused connection is replaced. A firewall may have dropped it without telling us.
+LONGEST_IDLE: Final = 60
+
 
 class Row(NamedTuple):
     version: str
@@ -55,9 +58,14 @@ class LeaseRow(NamedTuple):
 class Session(ABC):
     """One namespace of a store, used by one thread at a time.
 
-    It connects on first use and again after a fault. Every call ends within about the session's timeout
-    (more for many megabytes), and raises nothing but StoreError, whose text holds no password.
+    It connects on first use and again after a fault. A connection that was lost while it lay idle fails no
+    call. Every call ends within about the session's timeout (more for many megabytes), and raises nothing but
+    StoreError, whose text holds no password.
     """
+
+    @abstractmethod
+    def another(self) -> Session:
+        """A session like this one, with a connection of its own. Any thread may ask for one."""
 
     @abstractmethod
     def get(self, key: str) -> Row | None: ...
@@ -75,7 +83,8 @@ class Session(ABC):
         """Set a value beside the row, if that has this version and is not locked. `name` is ASCII."""
 
     @abstractmethod
-    def steps(self, key: str) -> dict[str, bytes]: ...
+    def steps(self, key: str) -> dict[str, bytes]:
+        """Every value beside the row, in a handful of round trips."""
 
     @abstractmethod
     def open_lease(self, lease: str, ttl: int, owner: str) -> None:
@@ -131,7 +140,7 @@ class Store(ABC):
 
     @abstractmethod
     def session(self, namespace: str, timeout: float, *, urgent: bool = False) -> Session:
-        """`namespace` is URL-quoted ASCII, `timeout` in seconds. An urgent session shares no connection."""
+        """`namespace` is URL-quoted ASCII, `timeout` in seconds. `urgent` marks one that renews leases."""
 
     @abstractmethod
     def recipe(self) -> Any:

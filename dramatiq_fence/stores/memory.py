@@ -44,6 +44,9 @@ class _MemorySession(Session):
         self._slots: dict[str, _Slot] = {}
         self._leases: dict[str, tuple[int, str]] = {}
 
+    def another(self) -> Session:
+        return self
+
     def _now(self) -> int:
         return int(self._clock() * 1000)
 

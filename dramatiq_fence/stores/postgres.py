@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
+from functools import partial
 from typing import Any
 
 from psycopg import Pipeline
@@ -25,7 +26,10 @@ _LARGEST_BATCH = 64 * 2**20
 
 
 class PostgresStore(Store):
-    """Keeps records in the tables of one schema, given a URL or a `psycopg_pool.ConnectionPool`."""
+    """Keeps records in the tables of one schema, given a URL or a `psycopg_pool.ConnectionPool`.
+
+    Only a pool's settings are used. Actors may hold all of its connections while they wait for the store.
+    """
 
     def __init__(self, url_or_pool: str | Pool, *, schema: str = "dramatiq_fence") -> None:
         if not Pipeline.is_supported():
@@ -35,13 +39,13 @@ class PostgresStore(Store):
         self.location = f"{self._source.location} (schema {schema})"
 
     def session(self, namespace: str, timeout: float, *, urgent: bool = False) -> Session:
-        return _PostgresSession(Client(self._source, self._schema, timeout, may_borrow=not urgent), namespace)
+        return _PostgresSession(partial(Client, self._source, self._schema, timeout), namespace)
 
     def recipe(self) -> Any:
         return {"url_or_pool": self._source.url(), "schema": self._schema.name}
 
     def migrate(self) -> None:
-        with closing(Client(self._source, self._schema, _MIGRATION_TIMEOUT, may_borrow=False)) as client:
+        with closing(Client(self._source, self._schema, _MIGRATION_TIMEOUT)) as client:
             client.run("schema_version")
 
     def migration_sql(self) -> str:
@@ -57,9 +61,13 @@ class PostgresStore(Store):
 
 
 class _PostgresSession(Session):
-    def __init__(self, client: Client, namespace: str) -> None:
-        self._client = client
+    def __init__(self, new_client: Callable[[], Client], namespace: str) -> None:
+        self._new_client = new_client
+        self._client = new_client()
         self._namespace = namespace.encode()
+
+    def another(self) -> Session:
+        return _PostgresSession(self._new_client, self._namespace.decode())
 
     def _run(self, query: str, *params: str | int | bytes) -> Rows:
         encoded = [param if isinstance(param, bytes) else str(param).encode() for param in params]

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import re
+import time
 from collections.abc import Sequence
 from contextlib import suppress
-from weakref import WeakKeyDictionary
 
 from psycopg import OperationalError
 
 from ..errors import IncompatibleStore, StoreError
+from .base import LONGEST_IDLE
 from .postgres_source import Connection, Source
 from .postgres_wire import Refused, Rows, Statement, Wire, integer
 from .sql import Schema
@@ -18,19 +20,23 @@ _NO_PRIVILEGE = "42501"
 #: A serialization failure, in a database whose default isolation level is above read committed.
 _TRY_AGAIN = "40001"
 _MOST_TRIES = 20
+#: The part of our own timeout after which a commit counts as stuck. The server starts its clock after we do.
+_OVERDUE = 0.9
 
 
 class Client:
-    def __init__(self, source: Source, schema: Schema, timeout: float, *, may_borrow: bool) -> None:
+    def __init__(self, source: Source, schema: Schema, timeout: float) -> None:
         self._source = source
         self._schema = schema
         self._timeout = timeout
-        self._lender = source.lender if may_borrow else None
-        self._own: Connection | None = None
-        #: The connections on which the schema has been checked.
-        self._wires: WeakKeyDictionary[Connection, Wire] = WeakKeyDictionary()
+        self._connection: Connection | None = None
+        #: Set once the schema has been checked on the connection.
+        self._wire: Wire | None = None
+        self._has_written = False
+        self._last_used = 0.0
 
         text = {name: query.encode() for name, query in schema.queries.items()}
+        self._writes = {name for name, query in text.items() if re.search(b"INSERT|UPDATE|DELETE", query)}
         self._statements = {name: Statement(query) for name, query in text.items()} | {
             "settings": Statement.prepared(text["settings"]),
             "get": Statement.prepared(text["get"]),
@@ -41,7 +47,7 @@ class Client:
     def run(self, name: str, *params: bytes) -> Rows:
         """Run a query of sql/queries.sql as a transaction of its own. Each is safe to repeat."""
         try:
-            return self._run(self._statements[name], params)
+            return self._run(name, params)
         except IncompatibleStore:
             raise
         except Exception as error:
@@ -50,40 +56,51 @@ class Client:
             raise StoreError(f"PostgreSQL: {reason}") from error
 
     def close(self) -> None:
-        connection, self._own = self._own, None
+        connection, self._connection = self._connection, None
+        self._wire, self._has_written = None, False
         if connection is not None:
             connection.pgconn.finish()
 
-    def _run(self, statement: Statement, params: Sequence[bytes], *, again: bool = False) -> Rows:
-        connection = self._acquire()
-        wire = self._wires.get(connection)
+    def _run(self, name: str, params: Sequence[bytes]) -> Rows:
+        idle_since, self._last_used = self._last_used, time.monotonic()
+        if self._last_used - idle_since > LONGEST_IDLE:
+            self.close()
+        used_before = self._wire is not None
         try:
-            return self._run_on(wire or self._adopt(connection), statement, params)
+            wire = self._wire or self._connect()
+            if name in self._writes:
+                self._require_commits(wire)
+            return self._run_on(wire, self._statements[name], params)
         except BaseException as error:
             # Also after a plain refusal: a server that turned read-only has a successor to connect to.
-            connection.pgconn.finish()
-            self._own = None
+            self.close()
             # A connection that was closed while it lay idle says nothing about the server.
-            if again or wire is None or not isinstance(error, OperationalError):
+            if not (used_before and isinstance(error, OperationalError)):
                 raise
-        finally:
-            if self._lender is not None:
-                self._lender.putconn(connection)
-        return self._run(statement, params, again=True)
+        return self._run(name, params)
 
-    def _acquire(self) -> Connection:
-        if self._lender is not None:
-            borrowed: Connection = self._lender.getconn(self._timeout)
-            return borrowed
-        if self._own is None:
-            self._own = self._source.connect(self._timeout)
-        return self._own
-
-    def _adopt(self, connection: Connection) -> Wire:
-        wire = Wire(connection.pgconn, self._timeout, self._statements["settings"])
+    def _connect(self) -> Wire:
+        self._connection = self._source.connect(self._timeout)
+        wire = Wire(self._connection.pgconn, self._timeout, self._statements["settings"])
         self._migrate_if_behind(wire)
-        self._wires[connection] = wire
+        self._wire = wire
         return wire
+
+    def _require_commits(self, wire: Wire) -> None:
+        """Before a connection's first write, make sure that commits are not waiting for a standby.
+
+        Such a commit keeps its backend after we hang up. Cancelling it would free the backend, but show the
+        write to its own repeat as applied, though no standby has it.
+        """
+        if self._has_written:
+            return
+        overdue = b"%d" % (self._timeout * _OVERDUE * 1000)
+        stuck: Rows = []
+        with suppress(Refused):  # The role may have been denied the view of other sessions.
+            stuck = wire.run(self._statements["stuck_commits"], [overdue])
+        if stuck:
+            raise StoreError("commits are waiting for a synchronous standby (see synchronous_standby_names)")
+        self._has_written = True
 
     def _run_on(self, wire: Wire, statement: Statement, params: Sequence[bytes]) -> Rows:
         for _ in range(_MOST_TRIES - 1):
@@ -100,6 +117,7 @@ class Client:
     def _migrate_if_behind(self, wire: Wire) -> None:
         if self._is_current(wire):
             return
+        self._require_commits(wire)
         try:
             wire.run(Statement(self._schema.script.encode()))
         except Refused as error:

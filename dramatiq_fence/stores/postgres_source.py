@@ -1,4 +1,4 @@
-"""Where the PostgreSQL store's connections come from: a URL, or the user's pool."""
+"""Where the PostgreSQL store's connections come from: a URL, or the settings of the user's pool."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from psycopg.conninfo import conninfo_to_dict
 from psycopg_pool import ConnectionPool
 
 from ..errors import SettingError
+from .urls import refuse_unknown_parameters
 
 Connection: TypeAlias = "psycopg.Connection[Any]"
 Pool: TypeAlias = "ConnectionPool[Any]"
@@ -38,8 +39,6 @@ class Source:
             )
         # The pool has no public way to read its callbacks.
         self._configure = getattr(self._pool, "_configure", None)
-        #: The pool to borrow from. One that checks connections is no use: its check has no timeout.
-        self.lender = None if getattr(self._pool, "_check", None) else self._pool
         self._changes = self._pool is not None and any(
             map(callable, (self._pool.conninfo, self._pool.kwargs))
         )
@@ -100,7 +99,14 @@ def _parse_url(url: str) -> dict[str, Any]:
     # libpq would take the rest of such a password for the host or the database, which errors then show.
     if "@" in re.sub(r"^[^@/]*@", "", rest).partition("?")[0]:
         raise SettingError("PostgresStore's URL has a stray @. In a password, write @ as %40 and / as %2F.")
-    return _parse(f"postgresql://{rest}", {})
+    try:
+        return _parse(f"postgresql://{rest}", {})
+    except SettingError as error:
+        unreadable = error
+    # To libpq, a ? ahead of the @ is a part of the password.
+    keywords = sorted(option.keyword.decode() for option in psycopg.pq.Conninfo.parse(b""))
+    refuse_unknown_parameters("postgresql", re.sub(r"^[^@/]*@", "", rest), keywords)
+    raise unreadable
 
 
 def _parse(conninfo: str, kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -5,13 +5,15 @@ from __future__ import annotations
 import hashlib
 import re
 import secrets
+import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from importlib.resources import files
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 from zlib import crc32
 
 from redis import Redis, RedisCluster
+from redis.exceptions import ConnectionError as RedisConnectionError
 from redis.exceptions import NoScriptError, ResponseError
 
 from ..errors import StoreError
@@ -19,6 +21,7 @@ from ..model.events import Finding
 from .base import (
     EXPIRED_LEASE_MEMORY,
     LEASE_ID_LENGTH,
+    LONGEST_IDLE,
     VERSION_LENGTH,
     LeaseRow,
     Row,
@@ -29,9 +32,18 @@ from .base import (
 )
 from .redis_servers import Command, Server, Wire
 
+T = TypeVar("T")
+
 #: A row shares its hash tag with its shard's index, so that one script can write both on a Cluster.
 SHARDS = 64
 WRITES_PER_SCRIPT = 256
+#: Steps are read in pages of about this many bytes, going by the page before, and of this many steps.
+STEP_PAGE_BYTES = 8 << 20
+FIRST_STEP_PAGE, LARGEST_STEP_PAGE = 100, 10_000
+#: A write of this many bytes is sent only if the server has room for it.
+BULKY = 1 << 20
+#: Follows such a write. Redis 8 counts Lua's copy of it against maxmemory, even of one that it refused.
+SWEEP = "pcall(function() collectgarbage() end)"
 
 
 class _Script(NamedTuple):
@@ -101,14 +113,29 @@ class _NoScript(_Refused):
     """The server's script cache is new, or was flushed."""
 
 
+class _CrossSlot(_Refused):
+    """The server is sharded, and a script named keys of several shards."""
+
+
+def _is_redirection(error: Exception) -> bool:
+    return bool(re.match("MovedError|ResponseError: MOVED ", f"{type(error).__name__}: {error}"))
+
+
 class _RedisSession(Session):
     def __init__(self, server: Server, namespace: str, timeout: float) -> None:
         self._server = server
+        self._namespace = namespace
         self._timeout = timeout
         self._wire: Wire | None = None
+        self._last_used = 0.0
+        #: Whether a script may name one shard only. Behind a single endpoint, only a refusal tells.
+        self._sharded = server.clustered
         self._prefix = f"fence:1:{{{namespace}:"
         self._shards = [f"{self._prefix}{shard:02x}}}:" for shard in range(SHARDS)]
         self._lease_keys = [f"{self._prefix}leases}}:_{name}" for name in ("expiries", "owners")]
+
+    def another(self) -> Session:
+        return _RedisSession(self._server, self._namespace, self._timeout)
 
     def _shard(self, key: str) -> str:
         return self._shards[crc32(key.encode()) % SHARDS]
@@ -123,17 +150,36 @@ class _RedisSession(Session):
         self.close()
         # Of a command that it does not know, the server quotes the arguments: a job's, or a password.
         text = f"{type(error).__name__}: {error}".partition(", with args beginning")[0]
-        if not self._server.clustered and re.search("MovedError|MOVED |same slot", text):
+        if not self._server.clustered and _is_redirection(error):
             text += ". The server is part of a Cluster, so give the store a redis.RedisCluster."
         if isinstance(error, NoScriptError):
             return _NoScript(text)
+        if re.search("CROSSSLOT|CrossSlot|same slot", text):
+            return _CrossSlot(text)
         return _Refused(text) if isinstance(error, ResponseError) else StoreError(text)
 
     def _send(self, *commands: Command, to: Wire | None = None) -> list[Any]:
+        """Every command has to be safe to repeat. `to` is one of `_primaries`."""
+        idle_since, self._last_used = self._last_used, time.monotonic()
+        if self._last_used - idle_since > LONGEST_IDLE:
+            self._hang_up(to)
         try:
+            if used_before := to or self._wire:
+                try:
+                    return used_before.send(commands)
+                except Exception as error:
+                    # A connection that was closed, or a map of slots that was outdated, while it lay idle.
+                    if not (isinstance(error, RedisConnectionError) or _is_redirection(error)):
+                        raise
+                    self._hang_up(to)
             return (to or self._connected()).send(commands)
         except Exception as error:
+            self._hang_up(to)
             raise self._fault(error) from None
+
+    def _hang_up(self, node: Wire | None) -> None:
+        """A node connects to its own address again, where a scan's cursor holds. The session looks it up."""
+        (node or self).close()
 
     def _primaries(self) -> Sequence[Wire]:
         try:
@@ -141,11 +187,18 @@ class _RedisSession(Session):
         except Exception as error:
             raise self._fault(error) from None
 
-    def _eval(self, script: _Script, *calls: tuple[list[str], list[Any]]) -> list[Any]:
+    def _eval(self, script: _Script, *calls: tuple[list[str], list[Any]], size: int = 0) -> list[Any]:
+        """`size` is the bytes of the largest argument."""
+        sweeps: list[Command] = []
+        if size >= BULKY:
+            self._require_room(size)
+            sweeps = [("EVAL", SWEEP, 1, keys[0]) for keys, _ in calls]
+        tails = [(len(keys), *keys, *args) for keys, args in calls]
         try:
-            return self._send(*[("EVALSHA", script.sha, len(keys), *keys, *args) for keys, args in calls])
+            replies = self._send(*[("EVALSHA", script.sha, *tail) for tail in tails], *sweeps)
         except _NoScript:
-            return self._send(*[("EVAL", script.source, len(keys), *keys, *args) for keys, args in calls])
+            replies = self._send(*[("EVAL", script.source, *tail) for tail in tails], *sweeps)
+        return replies[: len(calls)]
 
     def _lease(self, *args: object) -> Any:
         return self._eval(LEASE, (self._lease_keys, [*args]))[0]
@@ -154,31 +207,64 @@ class _RedisSession(Session):
         # Unlike GET, MGET answers nil for a key of another type.
         return _row(self._send(("MGET", self._shard(key) + key))[0][0])
 
+    def _by_shard_if_need_be(self, work: Callable[[], T]) -> T:
+        try:
+            return work()
+        except _CrossSlot:
+            self._sharded = True
+        return work()
+
+    def _memory(self, node: Wire) -> dict[str, str]:
+        """Empty if INFO is closed to us, as it often is to an ACL user or on a hosted server."""
+        try:
+            return dict(re.findall(r"(\w+):(\S+)", _text(self._send(("INFO", "memory"), to=node)[0])))
+        except _Refused:
+            return {}
+
+    def _require_room(self, size: int) -> None:
+        """A request counts as used memory while it arrives. One that is too large gets everybody refused."""
+        room = 0
+        for memory in map(self._memory, self._primaries()):
+            limit = int(memory.get("maxmemory", 0))
+            if not limit or memory.get("maxmemory_policy") != "noeviction":
+                return
+            used = int(memory.get("used_memory", 0)) - int(memory.get("mem_not_counted_for_evict", 0))
+            room = max(room, limit - used)
+        if size > room:
+            self.close()
+            raise _Refused(f"Redis has room for {room} more bytes under its maxmemory, and not for {size}.")
+
     def swap(self, writes: Sequence[Write]) -> list[Swapped]:
+        return self._by_shard_if_need_be(lambda: self._swap(writes))
+
+    def _swap(self, writes: Sequence[Write]) -> list[Swapped]:
         calls: defaultdict[object, tuple[list[str], list[Any]]] = defaultdict(lambda: ([], []))
         places = []
-        clustered = self._server.clustered
         for number, (key, expected, version, data, lease, keep, has_steps) in enumerate(writes):
             shard = self._shard(key)
-            call = (shard if clustered else "", number // WRITES_PER_SCRIPT)
+            call = (shard if self._sharded else "", number // WRITES_PER_SCRIPT)
             keys, args = calls[call]
             places.append(call)
             keys += (shard + key, shard + "_held", f"{shard}_steps:{key}")
             value = (f"{version}+{lease}" if lease else f"{version}-").encode() + data
             args += (expected.encode("latin-1"), value, "" if keep is None else keep, int(has_steps))
-        replies = dict(zip(calls, map(iter, self._eval(SWAP, *calls.values())), strict=True))
+        size = max((len(write.data) for write in writes), default=0)
+        replies = dict(zip(calls, map(iter, self._eval(SWAP, *calls.values(), size=size)), strict=True))
         return [(reply := next(replies[call])) == 1 or _row(reply) for call in places]
 
     def put_step(self, key: str, version: str, name: str, data: bytes) -> bool:
         shard = self._shard(key)
-        return bool(self._eval(PUT_STEP, ([shard + key, f"{shard}_steps:{key}"], [version, name, data]))[0])
+        call = ([shard + key, f"{shard}_steps:{key}"], [version, name, data])
+        return bool(self._eval(PUT_STEP, call, size=len(data))[0])
 
     def steps(self, key: str) -> dict[str, bytes]:
         found: dict[str, bytes] = {}
-        cursor = None
+        name, cursor, count = f"{self._shard(key)}_steps:{key}", None, FIRST_STEP_PAGE
         while cursor != b"0":
-            [(cursor, page)] = self._send(("HSCAN", f"{self._shard(key)}_steps:{key}", cursor or 0))
+            [(cursor, page)] = self._send(("HSCAN", name, cursor or 0, "COUNT", count))
             found.update(zip(map(_text, page[::2]), page[1::2], strict=True))
+            if size := sum(map(len, page)):
+                count = min(STEP_PAGE_BYTES * (len(page) // 2) // size + 1, LARGEST_STEP_PAGE)
         return found
 
     def open_lease(self, lease: str, ttl: int, owner: str) -> None:
@@ -202,9 +288,12 @@ class _RedisSession(Session):
         return list(found.values())
 
     def holders(self) -> dict[str, int | None]:
+        return self._by_shard_if_need_be(self._holders)
+
+    def _holders(self) -> dict[str, int | None]:
         indexes = [shard + "_held" for shard in self._shards]
         start = secrets.token_hex(LEASE_ID_LENGTH // 2)
-        if not self._server.clustered:
+        if not self._sharded:
             [found] = self._eval(HOLDERS, ([*indexes, self._lease_keys[0]], [start, 1]))
         else:
             pages = self._eval(HOLDERS, *[([index], [start, 0]) for index in indexes])
@@ -230,11 +319,7 @@ class _RedisSession(Session):
 
     def check(self) -> list[Finding]:
         self.lease_left("0" * LEASE_ID_LENGTH)
-        try:
-            reports = [_text(self._send(("INFO", "memory"), to=node)[0]) for node in self._primaries()]
-        except _Refused:
-            return []  # INFO is often closed to an ACL user or on a hosted server.
-        nodes = [dict(re.findall(r"(\w+):(\S+)", report)) for report in reports]
+        nodes = map(self._memory, self._primaries())
         policies = {node.get("maxmemory_policy") for node in nodes if node.get("maxmemory") != "0"}
         return [
             Finding(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import json
 import os
 import re
@@ -14,13 +15,19 @@ from typing import Any, Protocol
 
 from redis import BlockingConnectionPool, Redis, RedisCluster, RedisError
 from redis.backoff import NoBackoff
-from redis.connection import Connection, SSLConnection, UnixDomainSocketConnection, parse_url
+from redis.connection import (
+    AbstractConnection,
+    Connection,
+    SSLConnection,
+    UnixDomainSocketConnection,
+    parse_url,
+)
 from redis.crc import key_slot
 from redis.retry import Retry
 from redis.sentinel import SentinelConnectionPool
 
 from ..errors import SettingError
-from .urls import split_url
+from .urls import ENCODE_PASSWORD, name_of, parameters, split_url, unknown_parameter
 
 Command = tuple[Any, ...]
 Settings = dict[str, Any]
@@ -28,11 +35,21 @@ Settings = dict[str, Any]
 #: What is taken over from a client, beside its TLS settings: where the server is and who we are to it.
 SETTINGS = {"host", "port", "path", "db", "username", "password", "credential_provider", "client_name"}
 SCHEMES = {"redis": "redis", "rediss": "rediss", "valkey": "redis", "valkeys": "rediss", "unix": "unix"}
+#: The options that an error suggests. A URL may have any other that redis-py knows.
+URL_OPTIONS = ("db", "username", "password", "client_name")
+TLS_OPTIONS = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile", "ssl_cert_reqs", "ssl_check_hostname")
+BAD_OPTION = (TypeError, ValueError, AttributeError, RedisError)
 # redis-py is more lenient: it takes a stray part of a password for the host, and any word for database 0.
 TCP_URL = re.compile(r"[^/?#]*(/\d*/?)?(\?[^@#]*)?")
 UNIX_URL = re.compile(r"([^/?#]*@)?/[^?#]+(\?[^@#]*)?")
 # A socket's timeout covers a whole sendall, so a large value goes out in pieces.
 PIECE = 1 << 20
+# No CLIENT SETINFO is sent: Redis 7.0 refuses an ACL rule that names it, and 7.2 logs it without such a rule.
+NO_SETINFO: Settings = (
+    {"driver_info": None}
+    if "driver_info" in inspect.signature(AbstractConnection).parameters
+    else {"lib_name": None, "lib_version": None}
+)
 
 
 class Wire(Protocol):
@@ -70,12 +87,35 @@ def _url_settings(url: str) -> Settings:
             "store: the Redis URL cannot be read. Write redis://user:password@host:port/db or "
             "unix:///path?db=0, and percent-encode any of / ? # @ [ ] in the password."
         )
-    try:
-        pool = BlockingConnectionPool.from_url(url)
-        pool.make_connection()  # Checks the options, and opens nothing.
-    except (TypeError, ValueError, RedisError) as error:
-        raise SettingError(f"store: the {scheme}:// URL has a bad option: {error}") from None
-    return _pool_settings(pool)
+    with suppress(*BAD_OPTION):
+        # redis-py drops a word that has no value, and with it the end of a password.
+        if all("=" in parameter for parameter, _ in parameters(rest)):
+            return _pool_settings(_checked_pool(url))
+    raise _bad_option(scheme, url)
+
+
+def _checked_pool(url: str) -> Any:
+    pool = BlockingConnectionPool.from_url(url)
+    pool.make_connection()  # Checks the options, and opens nothing.
+    return pool
+
+
+def _bad_option(scheme: str, url: str) -> SettingError:
+    """Tries the options one by one, since redis-py's own error may quote a part of a password."""
+    tls = SCHEMES[scheme] == "rediss"
+    accepted = (*URL_OPTIONS, *TLS_OPTIONS) if tls else URL_OPTIONS
+    for parameter, safe in parameters(url):
+        if safe and "=" not in parameter:
+            return SettingError(f"store: the {scheme}:// URL has a bad option. Write each as name=value.")
+        try:
+            _checked_pool(f"{url.partition('?')[0]}?{parameter}")
+        except BAD_OPTION as error:
+            if safe and not isinstance(error, TypeError):
+                return SettingError(f"store: the {scheme}:// URL has a bad option: {error}")
+            unknown = unknown_parameter(scheme, parameter, safe, accepted)
+            wants_tls = safe and not tls and name_of(parameter).startswith(("ssl", "tls"))
+            return SettingError(f"{unknown} For TLS, start the URL with rediss://.") if wants_tls else unknown
+    return SettingError(f"store: the {scheme}:// URL has a bad option. {ENCODE_PASSWORD}")
 
 
 @dataclass
@@ -199,7 +239,7 @@ class _Single:
         tls = settings.pop("ssl", False)
         kind: Any = UnixDomainSocketConnection if "path" in settings else SSLConnection if tls else Connection
         # The caller repeats a failed call. A retry in here would only hide the fault past its timeout.
-        self.connection: Any = kind(**settings, retry=Retry(NoBackoff(), 0), protocol=2)
+        self.connection: Any = kind(**settings, **NO_SETINFO, retry=Retry(NoBackoff(), 0), protocol=2)
 
     def write(self, commands: Sequence[Command]) -> None:
         # By hand: redis-py's packer is the dearest part of a round trip.

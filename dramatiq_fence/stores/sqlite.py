@@ -13,9 +13,14 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from ..errors import IncompatibleStore, SettingError, StoreError
 from .base import EXPIRED_LEASE_MEMORY, LeaseRow, Row, Session, Store, Swapped, Write
+from .urls import refuse_unknown_parameters
+
+#: Parameters that URLs written for SQLAlchemy often have. The store makes its own choice for each.
+IGNORED_PARAMETERS = ("timeout", "check_same_thread")
 
 # Read once per statement, and only after the statement has its lock.
 NOW = "CAST(round((julianday('now') - 2440587.5) * 86400000) AS INTEGER)"
@@ -85,13 +90,30 @@ def _swap_statement(count: int) -> str:
     """
 
 
+def path_in_url(rest: str) -> str:
+    """The file that a URL names, given what follows its "sqlite://"."""
+    if not rest.startswith("/"):
+        raise SettingError("store: write sqlite:///relative.db or sqlite:////absolute.db.")
+    # Where a file has the parameters in its name, workers of the first release keep their records in it.
+    if os.path.isfile(os.path.expanduser(whole := unquote(rest[1:]))):
+        return whole
+    refuse_unknown_parameters("sqlite", rest, IGNORED_PARAMETERS)
+    return unquote(rest[1:].partition("?")[0])
+
+
 class SQLiteStore(Store):
     """Keeps records in the file at `path`, which has to be on a local disk."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         if os.fspath(path) in ("", ":memory:"):
             raise SettingError('store: SQLite needs the path of a file. For tests there is "memory://".')
-        self._path = Path(path).expanduser().absolute()
+        try:
+            self._path = Path(path).expanduser().absolute()
+        except RuntimeError:
+            raise SettingError(
+                f"store: no home folder is known for the ~ in {os.fspath(path)!r}. "
+                "Give an absolute path, or set HOME."
+            ) from None
         if self._path.is_dir():
             raise SettingError(f"store: {str(self._path)!r} is a folder. Name a file in it.")
         self.location = f"sqlite:///{self._path}"
@@ -119,6 +141,9 @@ class _SQLiteSession(Session):
         self._namespace = namespace
         self._timeout = timeout
         self._db: sqlite3.Connection | None = None
+
+    def another(self) -> Session:
+        return _SQLiteSession(self._path, self._namespace, self._timeout)
 
     def _connect(self) -> sqlite3.Connection:
         self._path.parent.mkdir(parents=True, exist_ok=True)

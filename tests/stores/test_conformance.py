@@ -422,6 +422,11 @@ class StoreContract:
         session.close()
         assert connect().get("job") == row_of(written)
 
+    def test_another_session_has_the_same_rows_and_ends_on_its_own(self, session):
+        with closing(session.another()) as other:
+            written = put(other)
+        assert session.get("job") == row_of(written)
+
     def test_a_session_can_move_between_threads(self, session):
         [written] = together(put, [session])
         assert session.get("job") == row_of(written)

@@ -22,7 +22,7 @@ from dramatiq_fence.stores.base import ABSENT, ANY
 from dramatiq_fence.stores.postgres import PostgresStore
 from dramatiq_fence.stores.sql import MIGRATIONS
 from tests.support.proxy import Proxy
-from tests.support.servers import PostgresServer
+from tests.support.servers import PgBouncer, PostgresServer
 
 from .test_conformance import (
     BRIEF,
@@ -313,7 +313,7 @@ class TestFaults:
         with pytest.raises(StoreError, match="no answer"):
             proxied.get("job")
         assert proxy.dropped_bytes
-        with pytest.raises(StoreError, match=r"timeout expired|couldn't get a connection"):
+        with pytest.raises(StoreError, match="timeout expired"):
             proxied.get("job")
         proxy.heal()
 
@@ -366,6 +366,50 @@ class TestFaults:
         with pytest.raises(StoreError, match=r"no answer|lock timeout"):
             connect(postgres_url, timeout=0.5).swap([write()])
         wait_until(lambda: fence_connections(admin) == 0)
+
+    @pytest.mark.parametrize("case", ["migrated", "empty", "another role", "pgbouncer"])
+    def test_writes_that_wait_for_a_standby_do_not_use_up_the_connections(self, connect, resources, case):
+        def standbys(names):
+            admin.execute(f"ALTER SYSTEM SET synchronous_standby_names = '{names}'")
+            admin.execute("SELECT pg_reload_conf()")
+
+        def waiting():
+            return value(admin, "SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'SyncRep'")
+
+        def opens_lease():
+            try:
+                session.open_lease(new_lease(), LONG, "owner")
+            except StoreError as error:
+                errors.append(str(error))
+                return False
+            return True
+
+        server, errors = resources.enter_context(PostgresServer()), []
+        admin = resources.enter_context(psycopg.connect(server.url, autocommit=True))
+        source = resources.enter_context(PgBouncer(server)).url if case == "pgbouncer" else server.url
+        if case != "empty":
+            PostgresStore(server.url).migrate()
+        if case == "another role":
+            admin.execute("CREATE ROLE owner IN ROLE pg_read_all_data, pg_write_all_data")
+            admin.execute("CREATE ROLE worker LOGIN IN ROLE owner")
+            source = ConnectionPool(
+                login(server.url, "worker"),
+                kwargs={"autocommit": True},
+                configure=lambda connection: connection.execute("SET ROLE owner"),
+                open=False,
+            )
+        session = connect(source, timeout=0.5)
+        standbys("missing")
+        server.restart()  # A reload would take effect some time later.
+        admin = resources.enter_context(psycopg.connect(server.url, autocommit=True))
+
+        wait_until(lambda: opens_lease() or waiting())
+        assert not any(opens_lease() for _ in range(8))
+        assert 1 <= waiting() <= 2
+        assert "synchronous standby" in errors[-1]
+        assert case == "empty" or session.leases() == []
+        standbys("")
+        wait_until(opens_lease)
 
     def test_a_renewal_that_was_held_up_does_not_revive_its_lease(
         self, session, connect, admin, user, postgres_url
@@ -503,43 +547,32 @@ class TestConnections:
         assert proxy.connections == connections == 1
         assert set(threading.enumerate()) <= threads
 
-    def test_a_borrowed_connection_is_left_as_it_was(self, store, connect, make_pool, postgres_url):
-        def state():
-            with pool.connection() as connection:
-                settings = connection.execute("SELECT name, setting FROM pg_settings").fetchall()
-                return connection.info.backend_pid, connection.autocommit, settings
-
-        store.migrate()
+    @pytest.mark.parametrize("urgent", [False, True])
+    def test_no_call_waits_for_an_exhausted_pool(self, connect, make_pool, postgres_url, urgent):
         pool = make_pool(postgres_url, kwargs={"row_factory": dict_row})
-        before = state()
-        put(connect(pool))
-        assert state() == before
-        with pool.connection() as connection:
-            [prepared] = connection.execute(
-                "SELECT * FROM pg_prepared_statements WHERE statement ~ '^INSERT'"
-            )
-            assert prepared["generic_plans"] == 1
-
-    def test_a_pool_that_discards_prepared_statements_works(self, connect, make_pool, postgres_url):
-        def reset(connection):
-            resets.append(connection.execute("DISCARD ALL"))
-
-        resets = []
-        session = connect(make_pool(postgres_url, kwargs={"autocommit": True}, reset=reset))
-        for key in "abc":
-            put(session, key)
-        assert len(resets) >= 2
-
-    def test_renewal_does_not_wait_for_an_exhausted_pool(self, connect, make_pool, postgres_url):
-        pool, lease = make_pool(postgres_url), new_lease()
         with pool.connection():
-            with pytest.raises(StoreError, match="couldn't get a connection"):
-                connect(pool, timeout=0.1).get("job")
-            urgent = connect(pool, urgent=True)
-            urgent.open_lease(lease, LONG, "owner")
-            assert urgent.renew_lease(lease, LONG)
+            session = connect(pool, timeout=2, urgent=urgent)
+            assert session.put_step("job", put(session).version, "step", b"")
+            assert session.steps("job") == {"step": b""}
+        assert pool.get_stats()["requests_num"] == 1
 
-    def test_the_urgent_connection_is_configured_like_the_pools(self, connect, make_pool, role, postgres_url):
+    def test_a_connection_that_the_server_closed_while_idle_fails_no_call(self, session, admin):
+        set_default(admin, "idle_session_timeout = 300")
+        written = put(session)
+        for read in lambda: session.get("job"), lambda: dict(session.scan())["job"]:
+            wait_until(lambda: fence_connections(admin) == 0)
+            assert read() == row_of(written)
+
+    def test_a_connection_that_lay_idle_for_long_is_not_trusted(
+        self, connect, proxy, postgres_url, monkeypatch
+    ):
+        session = connect(proxy.url(postgres_url))
+        put(session)
+        monkeypatch.setattr("dramatiq_fence.stores.postgres_client.LONGEST_IDLE", 0)
+        assert session.get("job")
+        assert proxy.connections == 2
+
+    def test_a_connection_is_configured_like_the_pools(self, connect, make_pool, role, postgres_url):
         def configure(connection):
             connection.execute(f"SET ROLE {role}")
             connection.commit()

@@ -100,7 +100,7 @@ def test_each_form_of_a_url_reaches_the_same_database(form):
         ("redis://:s3cret@host?ssl=true", "bad option.*ssl"),
         ("redis://:s3cret@host?ssl_ca_certs=ca.pem", "bad option.*ssl_ca_certs"),
         ("rediss://:s3cret@host?ssl_cert_reqs=maybe", "bad option.*maybe"),
-        ("redis+sentinel://:s3cret@host", "not a known kind"),
+        ("redis+sentinel://:s3cret@host", "not a known kind.*master_for"),
     ],
 )
 def test_a_bad_url_is_refused_without_showing_the_password(url, says):
@@ -158,6 +158,64 @@ def test_a_silent_server_times_out_and_the_next_call_connects_again(server):
             session.get("job")
         proxy.heal()
         assert session.get("job") == row_of(written)
+
+
+def test_a_connection_that_the_server_closed_while_idle_fails_no_call(session, client):
+    lease = new_lease()
+    session.open_lease(lease, LONG, "owner")
+    written = put(session, lease=lease)
+    session.put_step("job", written.version, "step", b"")
+    for call in (
+        lambda: session.get("job"),
+        lambda: session.steps("job"),
+        lambda: session.lease_left(lease),
+        lambda: session.held(lease),
+        lambda: list(session.scan()),
+        lambda: session.check() == [],
+        lambda: put(session, "other"),
+        session.leases,
+        session.holders,
+    ):
+        assert client.client_kill_filter(_type="normal", skipme=True) == 1
+        assert call()
+
+
+def test_a_scan_goes_on_after_its_reader_has_paused_for_too_long(session, client):
+    session.swap([write(f"job-{n}") for n in range(3000)])
+    rows = session.scan()
+    first, _ = next(rows)
+    assert client.client_kill_filter(_type="normal", skipme=True) == 1
+    assert len({first, *dict(rows)}) == 3000
+
+
+def test_a_connection_that_lay_idle_for_long_is_not_trusted(server, monkeypatch):
+    with Proxy(server.port) as proxy, session_at(proxy.url(server.url)) as session:
+        put(session)
+        before = proxy.connections
+        monkeypatch.setattr("dramatiq_fence.stores.redis.LONGEST_IDLE", 0)
+        assert session.get("job")
+        assert proxy.connections == before + 1
+
+
+def test_a_value_that_the_server_has_no_room_for_is_not_sent(session, client):
+    client.config_set("maxmemory", "20mb")
+    written = put(session, data=bytes(2 << 20))
+    client.config_resetstat()
+    with pytest.raises(StoreError, match="maxmemory"):
+        session.swap([write("large", data=bytes(25 << 20))])
+    with pytest.raises(StoreError, match="maxmemory"):
+        session.put_step("job", written.version, "step", bytes(25 << 20))
+    assert client.info("stats")["total_net_input_bytes"] < 1 << 20
+
+
+def test_a_value_that_the_server_refused_does_not_stay_in_its_memory(session, client):
+    client.config_set("maxmemory", "20mb")
+    client.execute_command("ACL", "SETUSER", "default", "-info")
+    with pytest.raises(StoreError, match="used memory > 'maxmemory'"):
+        session.swap([write("large", data=bytes(25 << 20))])
+    client.execute_command("ACL", "SETUSER", "default", "+info")
+    wait_until(lambda: client.info("memory")["used_memory_lua"] < 1 << 20)
+    put(session)
 
 
 def test_a_flushed_script_cache_is_filled_again(session, client):
@@ -246,6 +304,16 @@ def test_a_claim_that_cannot_be_indexed_is_not_made(session, client):
 
 
 # Size
+
+
+@pytest.mark.parametrize(("steps", "size", "calls"), [(10_000, 10, range(2, 5)), (400, 100_000, range(3, 9))])
+def test_steps_are_read_in_a_handful_of_calls_of_bounded_size(session, client, steps, size, calls):
+    session.put_step("job", put(session).version, "0", b"")
+    [name] = client.keys("*_steps:job")
+    values = {str(number): bytes(size) for number in range(steps)}
+    client.hset(name, mapping=values)
+    assert session.steps("job") == values
+    assert client.info("commandstats")["cmdstat_hscan"]["calls"] in calls
 
 
 def test_the_holders_of_one_shard_are_read_sixteen_at_a_time(session, client):

@@ -203,9 +203,10 @@ class TestCluster(StoreContract):
         assert sum(counts) == 300
         assert all(counts)
 
-    def test_a_shard_is_found_again_after_its_slot_has_moved(self, servers, session, namespace):
-        lease = new_lease()
+    def test_a_shard_is_found_again_after_its_slot_has_moved(self, servers, session, connect, namespace):
+        lease, idle = new_lease(), connect()
         first = put(session, lease=lease)
+        assert idle.get("job")
         [(source, names)] = [(n, names) for n in servers.nodes if (names := n.ask("KEYS", f"*{namespace}*"))]
         target = next(node for node in servers.nodes if node is not source)
         slot, target_id = source.ask("CLUSTER", "KEYSLOT", names[0]), target.ask("CLUSTER", "MYID")
@@ -218,6 +219,7 @@ class TestCluster(StoreContract):
             session.swap([second])
         for node in target, *servers.nodes:
             node.ask("CLUSTER", "SETSLOT", slot, "NODE", target_id)
+        assert idle.get("job") == row_of(first)
         assert insist(lambda: session.swap([second])) == [True]
         assert session.held(lease) == ["job"]
 
@@ -260,6 +262,35 @@ class TestCluster(StoreContract):
                     session.holders()
                 with pytest.raises(SettingError, match="address_remap"):
                     RedisStore(client).recipe()
+
+
+@pytest.mark.xdist_group("redis-one-endpoint")
+class TestShardedBehindOneEndpoint(StoreContract):
+    """A plain client, and a server that wants all of a script's keys in one slot."""
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def server(cls):
+        with topologies.ClusterNode() as node:
+            node.ask("CLUSTER", "ADDSLOTSRANGE", 0, 16383)
+            wait_until(lambda: "cluster_state:ok" in node.ask("CLUSTER", "INFO"))
+            yield node
+
+    @pytest.fixture
+    def store(self, server):
+        return RedisStore(f"redis://:{PASSWORD}@{HOST}:{server.port}")
+
+    def test_a_dead_workers_job_is_rescued(self, server, make_fleet):
+        fleet = make_fleet(fence={"store": f"redis://:{PASSWORD}@{HOST}:{server.port}"})
+        doomed = fleet.worker()
+        fleet.send("a", [["gate", "never"]], [])
+        fleet.notes.wait("start")
+        doomed.kill()
+        survivor = fleet.worker()
+        fleet.wait_event("job_rescued")
+        fleet.notes.wait("on_success")
+        assert "errorstat_CROSSSLOT" in server.ask("INFO", "errorstats")
+        assert "store_unavailable" not in survivor.log
 
 
 def test_a_session_follows_a_cluster_failover_to_a_node_that_the_client_never_knew():

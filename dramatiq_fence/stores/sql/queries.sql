@@ -15,6 +15,15 @@ SELECT coalesce(max(version), 0) FROM {schema}.fence_migrations
 -- name: health
 SELECT current_setting('fsync'), current_setting('synchronous_commit'), current_setting('transaction_read_only')
 
+-- name: stuck_commits
+-- A commit that has waited $1 milliseconds for a standby, if ours would wait too. A role sees its own
+-- sessions, so a SET ROLE is undone first, for this transaction.
+SELECT true FROM set_config('role', 'none', true) AS own_role,
+     LATERAL pg_stat_get_activity(CASE WHEN own_role = '' THEN 0 END) AS backend
+WHERE current_setting('synchronous_commit') NOT IN ('off', 'local') AND backend.wait_event = 'SyncRep'
+  AND backend.query_start < statement_timestamp() - $1::bigint * interval '1 ms'
+LIMIT 1
+
 -- name: swap
 -- ON CONFLICT waits for whoever has locked the row, so a write only gets that far if its row is missing or
 -- was locked here. The keys come sorted: two batches that insert the same keys cannot deadlock.
