@@ -1,21 +1,26 @@
-"""The one connection through which a worker's threads reach the store's records.
+"""How a worker's threads reach the store's records.
 
-Whatever is waiting goes in one round trip, and nothing waits for more. A thread of its own makes the calls,
-so callers can give up on one that hangs, and no interrupt can land inside the store's client.
+Whatever is waiting goes in one round trip, and nothing waits for more. Threads of its own make the calls,
+so callers can give up on one that hangs, and no interrupt can land inside the store's client. A call that
+is large or long, or that fails while the store works, goes to a side lane, where it holds up nobody.
 """
 
 from __future__ import annotations
 
+import math
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar, cast
 
 from ..errors import StoreError
-from ..model.events import Outage
-from ..stores.base import Session, Swapped, Write
+from ..model.events import Outage, logger
+from ..model.identity import random_hex
+from ..stores.base import ABSENT, VERSION_LENGTH, Session, Swapped, Write
+from .side_lanes import SideLanes
 
 T = TypeVar("T")
 
@@ -23,23 +28,46 @@ T = TypeVar("T")
 KeepWaiting = Callable[[float], bool]
 TICK = 0.1
 MAX_BATCH_BYTES = 4 << 20
+#: A payload of this many bytes never goes on the shared connection.
+BULKY = 1 << 20
+#: A payload of this many bytes can end in WriteRefused. A record without a body or a result is smaller.
+REFUSABLE = 64 << 10
+#: A call counts as refused after this many faults on a side lane, with a probe written after each.
+REFUSALS = 3
+#: In an outage, one fault in so many is followed by a probe.
+FAULTS_PER_PROBE = 8
 
 
 class GaveUp(StoreError):
     """The caller stopped waiting. Its write may still have been applied."""
 
 
+class WriteRefused(StoreError):
+    """The store takes small writes, but not this large one. After a timeout it may have been applied."""
+
+
 class Ticket:
-    """One call. `done` is locked until it has its `reply`."""
+    """One call. `done` is locked until it has its `reply`, which may be a WriteRefused."""
 
-    __slots__ = ("cancelled", "done", "reply", "work")
+    __slots__ = ("aside", "cancelled", "done", "posted", "refusals", "reply", "size", "work")
 
-    def __init__(self, work: Write | Callable[[Session], Any]) -> None:
+    def __init__(self, work: Write | Callable[[Session], Any], size: int = 0, *, long: bool = False) -> None:
         self.work = work
+        self.size = len(work.data) if isinstance(work, Write) else size
+        self.aside = long or self.size >= BULKY
+        self.refusals = 0
         self.reply: Any = None
-        self.cancelled = False
+        self.cancelled = self.posted = False
         self.done = threading.Lock()
         self.done.acquire()
+
+    @property
+    def activity(self) -> str:
+        return "write" if isinstance(self.work, Write) else "read"
+
+    def answer(self, reply: Any) -> None:
+        self.reply = reply
+        self.done.release()
 
 
 class Batcher:
@@ -53,18 +81,36 @@ class Batcher:
         self._bell: SimpleQueue[None] = SimpleQueue()
         self._faults = 0
         self._closed = threading.Event()
+        self._side_lanes = SideLanes(lambda: session.another())
+        self._bulk_under_way: set[Ticket] = set()
+        self._bulk_ended = -math.inf
         threading.Thread(target=self._serve, name="fence-store", daemon=True).start()
 
     def swap(self, write: Write, keep_waiting: KeepWaiting) -> Swapped:
+        """Compare and set. Raises WriteRefused only if the write's data has REFUSABLE bytes or more."""
         reply: Swapped = self._wait(Ticket(write), keep_waiting)
         return reply
 
-    def call(self, operation: Callable[[Session], T], keep_waiting: KeepWaiting) -> T:
-        return cast(T, self._wait(Ticket(operation), keep_waiting))
+    def call(
+        self,
+        operation: Callable[[Session], T],
+        keep_waiting: KeepWaiting,
+        *,
+        size: int = 0,
+        long: bool = False,
+    ) -> T:
+        """Run an operation that is safe to repeat.
+
+        `size` is the bytes that it writes, if the caller can do without them and so handles WriteRefused.
+        `long` is for a read with no bound on its size, which then has a connection to itself.
+        """
+        return cast(T, self._wait(Ticket(operation, size, long=long), keep_waiting))
 
     def post(self, write: Write) -> Ticket:
-        """Send a write without waiting for it."""
-        self._waiting.append(ticket := Ticket(write))
+        """Send a write without waiting for it. Whatever its size, it is dropped once it counts as refused."""
+        ticket = Ticket(write)
+        ticket.posted = True
+        self._waiting.append(ticket)
         self._ring()
         return ticket
 
@@ -86,7 +132,11 @@ class Batcher:
                     raise GaveUp("the store did not answer")
         finally:
             ticket.cancelled = True
+        if isinstance(ticket.reply, WriteRefused):
+            raise ticket.reply
         return ticket.reply
+
+    # The shared connection
 
     def _serve(self) -> None:
         while not self._closed.is_set():
@@ -95,29 +145,40 @@ class Batcher:
                 continue
             self._round_trip()
             if self._faults > 1:
-                self._closed.wait(min(0.005 * 2 ** min(self._faults, 10), self._max_pause))
+                self._closed.wait(self._pause(self._faults))
+        self._side_lanes.close()
         self._session.close()
 
+    def _pause(self, faults: int) -> float:
+        return min(0.005 * (1 << min(faults, 10)), self._max_pause)
+
     def _round_trip(self) -> None:
-        # After a fault each goes alone, in turn, so that one that can never succeed holds up no other.
+        # In an outage each goes alone, in turn: a full or read-only store still answers some of them.
         batch = self._take(alone=self._faults > 1)
         if not batch:
             return
-        activity = "write" if isinstance(batch[0].work, Write) else "read"
+        started = time.monotonic()
         try:
             replies = self._send(batch)
         except Exception as error:
-            self._waiting.extend(batch)
-            self._faults += 1
-            # A first fault is often just a connection that went stale while idle.
-            if self._faults > 1:
-                self._outage.failed(activity, error)
+            self._failed(batch, error, started)
             return
         self._faults = 0
-        self._outage.worked(activity)
+        self._outage.worked(batch[0].activity)
         for ticket, reply in zip(batch, replies, strict=True):
-            ticket.reply = reply
-            ticket.done.release()
+            ticket.answer(reply)
+
+    def _failed(self, batch: list[Ticket], error: Exception, started: float) -> None:
+        self._faults += 1
+        # A first fault is often just a connection that broke.
+        if self._faults % FAULTS_PER_PROBE == 2 and self._probe(self._session, batch[0]) is None:
+            self._faults = 0
+            for ticket in batch:
+                self._set_aside(ticket)
+            return
+        self._waiting.extend(batch)
+        if self._faults > 1 and not self._bulk_since(started):
+            self._outage.failed(batch[0].activity, error)
 
     def _take(self, alone: bool) -> list[Ticket]:
         waiting = self._waiting
@@ -128,6 +189,8 @@ class Batcher:
             work = ticket.work
             if ticket.cancelled:
                 waiting.popleft()
+            elif ticket.aside:
+                self._set_aside(waiting.popleft())
             elif not isinstance(work, Write):
                 return list(batch.values()) or [waiting.popleft()]
             elif work.key in batch:
@@ -137,6 +200,73 @@ class Batcher:
                 size += len(work.data) + 256
         return list(batch.values())
 
-    def _send(self, batch: list[Ticket]) -> list[Any]:
+    def _send(self, batch: list[Ticket], session: Session | None = None) -> list[Any]:
+        session = session or self._session
         works: list[Any] = [ticket.work for ticket in batch]
-        return self._session.swap(works) if isinstance(works[0], Write) else [works[0](self._session)]
+        return session.swap(works) if isinstance(works[0], Write) else [works[0](session)]
+
+    # Telling a refused call from an outage
+
+    def _probe(self, session: Session, failed: Ticket) -> Exception | None:
+        """Make a small write, and return its error. Without one, the fault lay in the call that failed."""
+        try:
+            # It is kept for a millisecond: to keep it for none is to delete it, which a full Redis allows.
+            session.swap([Write(f"probe.{random_hex(16)}", ABSENT, random_hex(VERSION_LENGTH), b"", keep=1)])
+        except Exception as error:
+            return error
+        self._outage.worked("write")
+        self._outage.worked(failed.activity)
+        return None
+
+    def _bulk_since(self, started: float) -> bool:
+        """Whether a bulky write may have got a call refused, by filling Redis's memory as it arrived."""
+        return bool(self._bulk_under_way) or self._bulk_ended >= started
+
+    # The side lanes
+
+    def _set_aside(self, ticket: Ticket, delay: float = 0) -> None:
+        self._side_lanes.run(partial(self._try_aside, ticket), delay)
+
+    def _try_aside(self, ticket: Ticket, session: Session) -> None:
+        if ticket.cancelled:
+            return
+        try:
+            reply = self._send_aside(ticket, session)
+        except Exception as error:
+            if self._wait_until_writable(ticket, session):
+                self._refused(ticket, str(error)[:500])
+        else:
+            self._outage.worked(ticket.activity)
+            ticket.answer(reply)
+
+    def _send_aside(self, ticket: Ticket, session: Session) -> Any:
+        if ticket.size < BULKY:
+            return self._send([ticket], session)[0]
+        self._bulk_under_way.add(ticket)
+        try:
+            return self._send([ticket], session)[0]
+        finally:
+            self._bulk_ended = time.monotonic()
+            self._bulk_under_way.discard(ticket)
+
+    def _wait_until_writable(self, ticket: Ticket, session: Session) -> bool:
+        """Probe, so that nothing large goes to a store that takes nothing. False if nobody waits any more."""
+        faults, started = 0, time.monotonic()
+        while error := self._probe(session, ticket):
+            faults += 1
+            if faults > 1 and not self._bulk_since(started):
+                self._outage.failed(ticket.activity, error)
+            if self._closed.wait(self._pause(faults + 2)) or ticket.cancelled:
+                return False
+            started = time.monotonic()
+        return True
+
+    def _refused(self, ticket: Ticket, reason: str) -> None:
+        ticket.refusals += 1
+        if ticket.refusals == REFUSALS:
+            if ticket.size >= REFUSABLE or ticket.posted:
+                ticket.answer(WriteRefused(f"the store refuses a write of {ticket.size} bytes: {reason}"))
+                return
+            what = f"the write to {ticket.work.key}" if isinstance(ticket.work, Write) else "one call"
+            logger.warning("The store refuses %s and takes others. It will be repeated. %r", what, reason)
+        self._set_aside(ticket, self._pause(ticket.refusals + 2))
