@@ -9,8 +9,10 @@ from typing import Any
 from ..compat import brokers
 from ..errors import IncompatibleStore, StoreError
 from ..model.events import Finding
+from ..stores.base import Session
 from .app import App
 from .exits import Unavailable
+from .rehearsal import rehearse
 
 #: A check that could not be made is left out.
 Checks = dict[str, list[Finding]]
@@ -31,7 +33,8 @@ def _store(app: App) -> Checks:
     try:
         with app.connect() as session:
             session.leases()
-            return {"store": [], "schema": [], "store_settings": session.check()}
+            settings = session.check()
+            return {"store": _rehearse(session), "schema": [], "store_settings": settings}
     except IncompatibleStore as error:
         fix = "Install the release of dramatiq-fence that last migrated the store."
         return {"store": [], "schema": [Finding(str(error), fix)]}
@@ -41,6 +44,17 @@ def _store(app: App) -> Checks:
             fix = f"Run the output of `dramatiq-fence {app.name} migrate --sql` as a role that may."
             return {"store": [], "schema": [Finding(problem, fix)]}
         return {"store": [Finding(problem, "Start the store, or correct its address and credentials.")]}
+
+
+def _rehearse(session: Session) -> list[Finding]:
+    try:
+        rehearse(session)
+    except StoreError as error:
+        fix = (
+            "Give the store room and make it writable, and grant the rights that its page in the docs lists."
+        )
+        return [Finding(str(error), fix)]
+    return []
 
 
 def _broker(app: App) -> Checks:

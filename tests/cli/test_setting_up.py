@@ -1,11 +1,13 @@
 """Naming the application, migrate and doctor."""
 
 import os
+import re
 import sqlite3
 from contextlib import closing
 
 import psycopg
 import pytest
+import redis
 
 from tests.support.proxy import Proxy
 from tests.support.server_process import HOST, reserved_port
@@ -137,6 +139,50 @@ def test_doctor_names_the_fix_for_eviction_a_long_ttl_and_a_journal_that_cannot_
     assert "noeviction" in found["store_settings"]["fix"]
     assert "heartbeat_timeout to 90000" in found["heartbeat"]["fix"]
     assert "journal=" in found["journal"]["fix"]
+
+
+@pytest.mark.parametrize(
+    ("trouble", "words"),
+    [
+        ("CONFIG SET maxmemory 1", "could not open a lease.*maxmemory"),
+        ("CONFIG SET min-replicas-to-write 1", "could not open a lease.*NOREPLICAS"),
+        ("ACL SETUSER default -set", "could not write records"),
+        ("ACL SETUSER default -hscan", "could not record a step"),
+        ("ACL SETUSER default -zrangebylex", "could not look for jobs to rescue"),
+    ],
+)
+def test_doctor_finds_what_a_worker_could_not_do_and_leaves_nothing(cli, redis_url, trouble, words):
+    with redis.Redis.from_url(redis_url) as client:
+        client.execute_command(*trouble.split())
+        found = failed_checks(cli.json("doctor", code=6, fence={"store": redis_url}))
+        assert list(found) == ["store"]
+        assert re.search(words, found["store"]["problem"])
+        assert client.keys() == []
+
+
+def test_doctor_finds_a_postgresql_role_that_may_only_read(make_fleet, postgres_url):
+    role = "reader_" + postgres_url.rpartition("/")[2]
+    cli = Cli(make_fleet(fence={"store": postgres_url}))
+    cli("migrate")
+    with psycopg.connect(postgres_url, autocommit=True) as admin:
+        admin.execute(f"CREATE ROLE {role} LOGIN IN ROLE pg_read_all_data")
+    report = cli.json("doctor", code=6, fence={"store": postgres_url.replace("postgres@", f"{role}@")})
+    assert "permission denied" in failed_checks(report)["store"]["problem"]
+
+
+def test_doctor_leaves_nothing_in_a_store_that_works(on_each_store, store_url):
+    on_each_store[1]("doctor")
+    if store_url.startswith("redis"):
+        with redis.Redis.from_url(store_url) as client:
+            assert client.keys() == []
+            assert "cmdstat_set" in client.info("commandstats")
+        return
+    on_sqlite = store_url.startswith("sqlite")
+    db = sqlite3.connect(store_url.removeprefix("sqlite:///")) if on_sqlite else psycopg.connect(store_url)
+    with closing(db):
+        for table in "records", "steps", "leases":
+            name = f"fence_{table}" if on_sqlite else f"dramatiq_fence.{table}"
+            assert db.execute(f"SELECT * FROM {name}").fetchall() == []
 
 
 def test_doctor_reads_rabbitmqs_settings_though_the_server_is_down(make_fleet, sqlite_url):
