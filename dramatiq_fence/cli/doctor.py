@@ -26,6 +26,7 @@ def examine(app: App) -> Checks:
         "broker_settings": brokers.findings(site.broker),
         "heartbeat": _heartbeat(site.broker, site.settings.lease_ttl),
         "journal": _journal(site.journal_folder),
+        "settings": site.settings.findings(site.broker.actors.values()),
     }
 
 

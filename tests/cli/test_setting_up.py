@@ -95,7 +95,7 @@ def test_a_migrated_store_serves_a_worker_and_satisfies_the_doctor(on_each_store
     assert bool(report["sql"]) is not report["store"].startswith("redis")
     checks = cli.json("doctor")["checks"]
     names = ["store", "schema", "store_settings", "broker", "broker_settings", "heartbeat", "journal"]
-    assert checks == {name: [] for name in names}
+    assert checks == {name: [] for name in [*names, "settings"]}
     assert not (fleet.folder / "journal").exists()
     fleet.worker()
     fleet.send("a")
@@ -183,6 +183,12 @@ def test_doctor_leaves_nothing_in_a_store_that_works(on_each_store, store_url):
         for table in "records", "steps", "leases":
             name = f"fence_{table}" if on_sqlite else f"dramatiq_fence.{table}"
             assert db.execute(f"SELECT * FROM {name}").fetchall() == []
+
+
+def test_doctor_notices_a_record_ttl_that_was_meant_as_seconds(cli):
+    found = failed_checks(cli.json("doctor", code=6, fence={"record_ttl": 3600}))
+    assert list(found) == ["settings"]
+    assert "timedelta(seconds=3600)" in found["settings"]["fix"]
 
 
 def test_doctor_reads_rabbitmqs_settings_though_the_server_is_down(make_fleet, sqlite_url):
