@@ -11,6 +11,7 @@ from typing import Any, Literal
 import dramatiq
 from dramatiq import Actor, Broker, Message, MessageProxy, Middleware, Worker
 
+from .compat import brokers
 from .compat.actors import stop_event_loop
 from .delivery.installation import Installation
 from .errors import SettingError
@@ -69,6 +70,7 @@ class Fence(Middleware):
             renewal=options.choice("renewal", renewal, "thread", "process"),
             journal=options.journal(journal),
             namespace=options.namespace(namespace),
+            record_ttl_has_unit=isinstance(record_ttl, timedelta),
         )
         self._events = Events(options.listeners(listeners))
         self._store = None if store is None else open_store(store)
@@ -128,15 +130,14 @@ class Fence(Middleware):
 
     def before_enqueue(self, broker: Broker, message: Message[Any], delay: int) -> None:
         self._broker = self._broker or broker
+        brokers.stamp(broker, message)
         try:
-            chosen = options.read(message.options, options.OF_MESSAGE)
+            options.make_encodable(message.options)
         except SettingError:
             # A worker sends on what others wrote. Refused here it is lost; on arrival it is dead-lettered.
             if self._gate and self._gate.chain:
                 return
             raise
-        if isinstance(message.options.get("record_ttl"), timedelta):
-            message.options["record_ttl"] = chosen["record_ttl"]
 
     def before_worker_boot(self, broker: Broker, worker: Worker) -> None:
         try:

@@ -59,7 +59,9 @@ class _InlineBatcher:
         self._session = session
         self.dead = False
 
-    def call(self, operation: Callable[[Session], T], keep_waiting: KeepWaiting | None = None) -> T:
+    def call(
+        self, operation: Callable[[Session], T], keep_waiting: KeepWaiting | None = None, **_: object
+    ) -> T:
         if self.dead:
             raise GaveUp("the worker has crashed")
         return operation(self._session)

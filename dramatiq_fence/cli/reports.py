@@ -118,6 +118,7 @@ def story(session: Session, found: Found, *, values: bool) -> Report:
     report = {
         "lease_left": found.left,
         "error": error.get("type"),
+        "waits_for": _key_holder(session, found) if entry and entry.state is State.WAITING else None,
         "runs": [run._asdict() for run in _runs(entry)] if entry else [],
         "steps": [{"name": name, "recorded": data != BEGUN} for name, data in steps.items()],
     }
@@ -131,6 +132,16 @@ def story(session: Session, found: Found, *, values: bool) -> Report:
             "steps": {name: _unpacked(data) for name, data in steps.items() if data != BEGUN},
         }
     return report
+
+
+def _key_holder(session: Session, found: Found) -> str | None:
+    """The message id of another job that has this one's idempotency key."""
+    name = found.seen.entry.idempotency_pointer if found.seen.entry else ""
+    pointer = Seen.of(session.get(name)).pointer if name else None
+    if not pointer or pointer.key == found.key:
+        return None
+    holder = Seen.of(session.get(pointer.key)).entry
+    return (holder and holder.message_id) or pointer.key
 
 
 def kept_message(entry: Entry) -> Message[Any] | None:

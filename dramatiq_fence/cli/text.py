@@ -70,6 +70,7 @@ def job(report: Report) -> Iterator[str]:
         "State": ", ".join(state),
         "Lease": None if report["standing"] == "settled" else _lease(report["lease_left"]),
         "Error": report["error"],
+        "Waits for": report["waits_for"],
         "Retries": report["attempt"],
         "Stalls": report["stalls"],
     }

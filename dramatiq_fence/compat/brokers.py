@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import lru_cache
 from pickle import PicklingError
 from typing import Any
 from urllib.parse import quote
@@ -12,6 +13,7 @@ from dramatiq import Broker, Message, MessageProxy
 from dramatiq.errors import ConnectionClosed
 
 from ..errors import SettingError
+from ..model import identity
 from ..model.events import Finding
 from ..model.identity import fingerprint
 
@@ -55,9 +57,14 @@ PASSING_REPLIES = (
 )
 
 
-def lineage(thing: object) -> set[tuple[str, str]]:
+def lineage(thing: object) -> frozenset[tuple[str, str]]:
     """The package and name of each class that `thing` is an instance of."""
-    return {(kind.__module__.partition(".")[0], kind.__name__) for kind in type(thing).__mro__}
+    return _lineage(type(thing).__mro__)
+
+
+@lru_cache(maxsize=256)
+def _lineage(kinds: tuple[type, ...]) -> frozenset[tuple[str, str]]:
+    return frozenset((kind.__module__.partition(".")[0], kind.__name__) for kind in kinds)
 
 
 def is_passing(error: BaseException) -> bool:
@@ -66,6 +73,10 @@ def is_passing(error: BaseException) -> bool:
     refused = ("redis", "ResponseError") in kinds and any(word in str(error) for word in PASSING_REPLIES)
     # What pika raises for a connection that is reset as it opens.
     reset = isinstance(error, ValueError) and "getpeername() failed" in str(error)
+    answer = getattr(error, "response", None) if ("botocore", "ClientError") in kinds else None
+    if isinstance(answer, dict):
+        status = answer.get("ResponseMetadata", {}).get("HTTPStatusCode") or 0
+        return status >= 500 or status == 429 or "Throttl" in str(answer.get("Error", {}).get("Code"))
     return refused or reset or not kinds.isdisjoint(PASSING)
 
 
@@ -104,8 +115,19 @@ def unwrap(message: MessageProxy) -> Message[Any]:
     return message._message
 
 
-def is_redelivered(message: MessageProxy) -> bool:
-    return bool(vars(message).get("redelivered"))
+def describe(message: MessageProxy) -> identity.Job:
+    """The delivery as the rules see it, with what its broker says of this copy."""
+    redelivered = vars(message).get("redelivered")
+    job = identity.describe(unwrap(message), bool(redelivered), copy_id(message))
+    return (
+        job if redelivered is None else job._replace(sending=f"@{message.options.get(identity.SENDING, '')}")
+    )
+
+
+def stamp(broker: Broker, message: Message[Any]) -> None:
+    """Mark a message that is being sent to RabbitMQ, as the Redis broker does with an id of its own."""
+    if is_rabbitmq(broker):
+        message.options[identity.SENDING] = identity.random_hex(12)
 
 
 def copy_id(message: MessageProxy) -> str:

@@ -38,6 +38,12 @@ ROLES = {
     ("dramatiq", "GroupCallbacks"): (Role.BARRIER, GROUP),
     ("dramatiq_workflow", "WorkflowMiddleware"): (Role.BARRIER, WORKFLOW),
 }
+#: These raise exceptions in a job's thread until their after-hook, which may come after a barrier's.
+INTERRUPTERS = {
+    ("dramatiq", "TimeLimit"),
+    ("dramatiq", "ShutdownNotifications"),
+    ("dramatiq_abort", "Abortable"),
+}
 #: The hooks that are tapped, each with its moment. A middleware hears of each moment of a delivery once.
 MOMENTS = {
     "before_process_message": "beginning",
@@ -59,7 +65,7 @@ class Hook(NamedTuple):
     source: str
     role: Role
     barrier_option: str
-    #: The function that was set on the middleware object itself, if there was one.
+    #: The method, if it comes from the middleware object and not from its class.
     own: Callable[..., None] | None
 
     def bind(self) -> Callable[..., None]:
@@ -73,14 +79,22 @@ class Hook(NamedTuple):
 
 def tap(middleware: Middleware, around: Callable[..., None]) -> None:
     """Send the calls of each hook that the middleware defines to `around`, with the Hook first."""
-    kind = min(lineage(middleware) & ROLES.keys(), default=("", type(middleware).__name__))
+    kind = min(lineage(middleware).intersection(ROLES), default=("", type(middleware).__name__))
     for name in MOMENTS:
         method = getattr(middleware, name)
         inherited = getattr(method, "__func__", None) is getattr(Middleware, name)
-        if not inherited and getattr(method, "func", None) is not around:
+        if not inherited and getattr(method, "func", None) is not around and hasattr(middleware, "__dict__"):
             role, option = ROLES.get(kind, (Role.OTHER, ""))
-            hook = Hook(middleware, name, kind[1], role, option, vars(middleware).get(name))
-            vars(middleware)[name] = partial(around, hook)
+            own = method if name in vars(middleware) or not hasattr(type(middleware), name) else None
+            vars(middleware)[name] = partial(around, Hook(middleware, name, kind[1], role, option, own))
+
+
+def disarm(broker: Broker, message: MessageProxy) -> None:
+    """Cancel the interrupts that are armed for this thread, unseen by any override of their middleware."""
+    for middleware in broker.middleware:
+        for kind in type(middleware).__mro__:
+            if (kind.__module__.partition(".")[0], kind.__name__) in INTERRUPTERS:
+                vars(kind)["after_skip_message"](middleware, broker, message)
 
 
 def max_retries(broker: Broker, actor: Actor[Any, Any], message: Message[Any]) -> int | None:

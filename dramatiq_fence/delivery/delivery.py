@@ -61,7 +61,7 @@ class Delivery:
         plain = brokers.unwrap(message)  # Each attribute of the proxy costs a failed look-up.
         deferrals = plain.options.get(identity.DEFERRALS)
         self.deferrals = deferrals if isinstance(deferrals, int) and deferrals > 0 else 0
-        self.job = identity.describe(plain, brokers.is_redelivered(message), brokers.copy_id(message))
+        self.job = brokers.describe(message)
         self.about: dict[str, Any] = {"message_id": self.job.message_id, "actor_name": self.job.actor}
 
         #: An error that fails the job without running it.
@@ -71,13 +71,13 @@ class Delivery:
                 self.idempotency_key = options.idempotency_key(option, plain.args, plain.kwargs)
             except SettingError as error:
                 self.refusal = error
-        settings, key = installation.settings, self.idempotency_key
+        settings = installation.settings
         self.policy = rules.Policy(
             chosen.get("max_stalls", settings.max_stalls),
             hooks.max_retries(installation.broker, actor, plain),
             chosen.get("record_ttl", settings.record_ttl),
             settings.clock_tolerance,
-            key and "k." + identity.fingerprint(actor.actor_name, key),
+            identity.pointer_key(actor.actor_name, self.idempotency_key),
         )
 
     def advance(self, until: Phase) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
@@ -11,7 +10,7 @@ from dramatiq import Broker, Message, MessageProxy
 from dramatiq.middleware import Interrupt, MiddlewareError
 
 from ..compat import brokers
-from ..compat.hooks import MOMENTS, Hook, Role
+from ..compat.hooks import MOMENTS, Hook, Role, disarm
 from ..compat.threads import outlast_interrupts
 from ..lease.sender import Sender
 from ..ledger.batcher import GaveUp
@@ -19,6 +18,7 @@ from ..ledger.waiting import WaitPolicy
 from ..model import identity, rules
 from ..model.ending import Ending
 from ..model.record import State
+from . import idempotency
 from .delivery import CURRENT, Delivery
 from .phases import CutShort, Phase
 
@@ -29,6 +29,8 @@ Send = Callable[[Message[Any]], Message[Any]]
 FALLBACK_RETRY_DELAY = 15_000
 #: Seconds for which a follow-up is repeated through errors that are not known to pass.
 WAIT_FOR_UNKNOWN = 300
+#: A time limit, a shutdown and an abort each come once. A hook that raises more is not called again.
+MOST_INTERRUPTS = 3
 #: The phases in which the outcome is recorded and this delivery's to tell.
 TELLING = (Phase.RECORDED, Phase.FOLLOWED_UP, Phase.SETTLED)
 IN_DOUBT = "Counting a barrier was cut short. The group's callback may never be sent."
@@ -52,7 +54,15 @@ class FollowUps:
     #: Milliseconds until the retry is due, once one has been sent.
     retry_delay: int | None = None
 
-    def __init__(self, delivery: Delivery, sender: Sender, waits: WaitPolicy, wait_for_unknown: float):
+    def __init__(
+        self,
+        delivery: Delivery,
+        sender: Sender,
+        settle: Callable[[Delivery], Phase],
+        waits: WaitPolicy,
+        wait_for_unknown: float,
+    ) -> None:
+        self._settle = settle
         self._delivery = delivery
         self._sender = sender
         self._waits = waits
@@ -60,7 +70,7 @@ class FollowUps:
         #: For each hook that is done, and for the one being called, how many messages of each kind it sent.
         self._called: dict[object, dict[object, int]] = {}
         self._sent: dict[object, int] = {}
-        self._sent_by_actor: Counter[object] = Counter()
+        self._sent_by_actor = self._interrupts = 0
 
     def call_once(self, hook: Hook, call: Callable[[], object]) -> None:
         """Call a hook unless it is done. One that is interrupted is undone, and called again later."""
@@ -78,9 +88,14 @@ class FollowUps:
             else:
                 self._call_with_care(hook, call, key)
             self._called[key] = self._sent
-        except Interrupt:
-            options.clear()  # Retries counts in place.
-            options.update(before)
+        except Interrupt as interrupt:
+            self._interrupts += 1
+            its_own = delivery.ending and interrupt is delivery.ending.exception
+            if its_own or self._interrupts > MOST_INTERRUPTS:  # The hook itself raises it, and would again.
+                self._called[key] = self._sent
+            else:
+                options.clear()  # Retries counts in place.
+                options.update(before)
             raise
         except BaseException as error:
             self._called[key] = self._sent
@@ -127,6 +142,7 @@ class FollowUps:
         if claim.granted.counted:
             in_doubt(claim.entry)
             return
+        disarm(delivery.installation.broker, delivery.message)
         self._insist(partial(hook.middleware.rate_limiter_backend.add, "dramatiq-fence-probe", 0, 1000))
         try:
             if not claim.write(partial(rules.begin_count, delivery=delivery.id)):
@@ -155,36 +171,45 @@ class FollowUps:
         """Send what this delivery's actor or hooks enqueue."""
         delivery, hook = self._delivery, self.calling
         own = str(message.message_id) == delivery.job.message_id and message.actor_name == delivery.job.actor
-        if hook and delivery.phase in TELLING and (own or delivery.phase is not Phase.SETTLED):
+        in_actor = delivery.phase is Phase.RUNNING
+        sends_itself = own and delivery.claim is not None and delivery.claim.entry.state is State.COMPLETED
+        if dropped := (in_actor or sends_itself) and idempotency.key_to_drop(delivery, message):
+            message = message.copy(options={"idempotency_key": False, identity.DROPPED_KEY: dropped})
+        if hook and delivery.phase in TELLING:
             # Here and not around the hook, which may have counted a barrier.
-            return outlast_interrupts(self._follow_up, hook, send, message, delay, own)
-        if own and Phase.ADMITTED <= delivery.phase <= Phase.RUNNING:
-            self._sent_by_actor[message.actor_name] += 1
-            message = self._derive(message, "actor", self._sent_by_actor[message.actor_name])
-            key = delivery.idempotency_key
-            if (
-                key
-                and delivery.phase is Phase.RUNNING
-                and message.options.get("idempotency_key") in (None, key)
-            ):
-                message.options["idempotency_key"] = False  # Or it would be handed this run's result.
+            return outlast_interrupts(self._follow_up, hook, send, message, delay, own, [])
+        if (own or dropped) and Phase.ADMITTED <= delivery.phase <= Phase.RUNNING:
+            self._sent_by_actor += 1
+            message = self._derive(message, "actor", self._sent_by_actor)
         return send(message)
 
     def _follow_up(
-        self, hook: Hook, send: Send, message: Message[Any], delay: int | None, own: bool
+        self, hook: Hook, send: Send, message: Message[Any], delay: int | None, own: bool, ordinal: list[int]
     ) -> Message[Any]:
+        """Send one follow-up. `ordinal` keeps its number for a second call, after an interrupt."""
         delivery = self._delivery
+        if own and hook.name.endswith("nack"):
+            return self._resend(send, message)
         failed = delivery.ending and delivery.ending.exception and not delivery.ending.skipped
         if own and failed and identity.attempt_of(message) > delivery.job.attempt:
             return self._retry(send, message, delay)
-        kind = (hook.source, message.actor_name)
-        count = self._sent.get(kind, 0) + 1
-        earlier = sum(sent.get(kind, 0) for sent in self._called.values() if sent is not self._sent)
-        copy = self._derive(message, hook.source, earlier + count)
+        if not ordinal:
+            kind = (hook.source, message.actor_name)
+            earlier = sum(sent.get(kind, 0) for sent in self._called.values() if sent is not self._sent)
+            self._sent[kind] = self._sent.get(kind, 0) + 1
+            ordinal.append(earlier + self._sent[kind])
+        copy = self._derive(message, hook.source, ordinal[0])
         # What a barrier has released, nobody else would send: not even whoever takes the job over.
-        sent = self._insist(partial(send, copy), copy, irreplaceable=hook.role is Role.BARRIER)
-        self._sent[kind] = count
-        return sent
+        return self._insist(partial(send, copy), copy, irreplaceable=hook.role is Role.BARRIER)
+
+    def _resend(self, send: Send, message: Message[Any]) -> Message[Any]:
+        """Send a dead letter again for a nack hook. It keeps its steps, if its record is settled first."""
+        try:
+            if (phase := self._settle(self._delivery)) is not Phase.SETTLED:
+                raise CutShort(phase)
+        except GaveUp:
+            raise CutShort(None) from None
+        return self._insist(partial(send, message), message)
 
     def _retry(self, send: Send, message: Message[Any], delay: int | None) -> Message[Any]:
         if self._is_final():

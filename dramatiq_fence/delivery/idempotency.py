@@ -3,41 +3,63 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from typing import Any
 
+from dramatiq import Message
+
+from ..errors import SettingError
 from ..lease.claim import Claim
 from ..ledger.batcher import GaveUp
-from ..model import rules
+from ..model import identity, options, rules
 from ..model.identity import Job
-from ..model.record import Entry, Pointer
+from ..model.record import Entry
 from ..model.rules import KeyVerdict
+from .delivery import Delivery
 
 
 def take_key(claim: Claim, job: Job) -> tuple[KeyVerdict, Entry | None]:
-    """Take the job's idempotency key, or find the record of the job that has it."""
+    """Take the job's idempotency key, or find the record of the job that has it, with that one's id."""
     ledger, wait, name = claim.ledger, claim.waits.for_store, claim.entry.idempotency_pointer
-    job = job._replace(digest=claim.entry.digest)
     with _if_the_store_answers(claim):
         while name and not claim.offline:
             seen = ledger.read(name, wait)
             other = seen.pointer.key if seen.pointer and seen.pointer.key != job.key else ""
             owner = ledger.read(other, wait).entry if other else None
-            verdict = rules.judge_key(seen.pointer, owner, job, name)
-            if verdict is not KeyVerdict.TAKE or ledger.point(
-                name, seen, Pointer(job.key, job.digest), None, wait
-            ):
-                return verdict, owner
+            verdict = rules.judge_key(seen.pointer, owner, job._replace(digest=claim.entry.digest), name)
+            if owner and verdict is not KeyVerdict.TAKE:
+                return verdict, owner._replace(message_id=owner.message_id or other)
+            if ledger.point(name, seen, rules.key_pointer(job, claim.entry), None, wait):
+                break
     return KeyVerdict.TAKE, None
 
 
-def expire_key(claim: Claim, after: int) -> None:
+def expire_key(claim: Claim, job: Job, after: int) -> None:
     """Have the job's idempotency key come free after these milliseconds."""
     ledger, wait, name = claim.ledger, claim.waits.for_store, claim.entry.idempotency_pointer
     if name:
         with _if_the_store_answers(claim):
             seen = ledger.read(name, wait)
-            if seen.pointer is None or seen.pointer.key == claim.key:
-                ledger.point(name, seen, Pointer(claim.key, claim.entry.digest), after, wait)
+            if seen.pointer is None or seen.pointer.key == job.key:
+                ledger.point(name, seen, rules.key_pointer(job, claim.entry), after, wait)
+
+
+def key_to_drop(delivery: Delivery, message: Message[Any]) -> str:
+    """The pointer of the message's key, if the job that sends it holds that key or descends from its holder.
+
+    With the key, the message would be handed the holder's result, and its own work would never be done.
+    """
+    ours = delivery.policy.idempotency_pointer or delivery.message.options.get(identity.DROPPED_KEY)
+    if not ours or message.actor_name != delivery.job.actor:
+        return ""
+    option = message.options.get("idempotency_key")
+    if option is None:
+        option = delivery.actor.options.get("idempotency_key")
+    with suppress(SettingError):  # It is refused when it arrives.
+        key = options.idempotency_key(option, message.args, message.kwargs)
+        if identity.pointer_key(message.actor_name, key) == ours:
+            return str(ours)
+    return ""
 
 
 @contextmanager

@@ -6,11 +6,13 @@ import json
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
 from typing import Any
 
 from ..lease.claim import Claim
-from ..ledger.batcher import GaveUp, KeepWaiting
+from ..ledger.batcher import GaveUp, KeepWaiting, WriteRefused
 from ..model import outcome
+from ..model.events import logger
 
 #: Stored for a step that has begun. Its value, as `outcome.pack` makes it, takes its place.
 BEGUN = b"."
@@ -74,13 +76,20 @@ class Steps:
             data, problem = outcome.pack(value), None
         except Exception as error:
             # Recorded all the same, or each retry would pay for the call again.
-            data, problem = outcome.NOT_KEPT, error
+            data, problem = _not_kept_mark(value), error
         # The caller may be cancelled while this waits for the store, and try the step again.
         self._recorded[step_label(name)] = data
         with self._store_errors():
-            self._put(name, data, self._keep_waiting)
+            try:
+                self._put(name, data, self._keep_waiting)
+            except WriteRefused as refusal:
+                text = "The value of the step %r of the job %r is not recorded, so a later run will fail: %r"
+                logger.warning(
+                    text, name, self._claim.entry.message_id[:200] or self._claim.key, str(refusal)
+                )
+                self._put(name, _not_kept_mark(value), self._keep_waiting)
         if problem:
-            raise _not_kept(name) from problem
+            raise _not_kept(name, data) from problem
         return data
 
     def _keep_waiting(self, waited: float) -> bool:
@@ -101,10 +110,24 @@ class Steps:
                 raise self._guard.interrupt() from None
 
 
-def _not_kept(name: str) -> TypeError:
+def _not_kept_mark(value: object) -> bytes:
+    """What is stored for a value that cannot be: NOT_KEPT, and the type of the part that is in the way."""
+    for _ in range(10):
+        parts = (
+            value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+        )
+        bad = (part for part in islice(parts, 1000) if outcome.pack_result(part) == outcome.NOT_KEPT)
+        value = next(bad, value)
+    return outcome.NOT_KEPT + b" " + ascii(type(value).__name__)[1:-1].encode()
+
+
+def _not_kept(name: str, data: bytes) -> TypeError:
+    kind = data[2:].decode(errors="replace") if data.startswith(outcome.NOT_KEPT) else ""
     return TypeError(
-        f"The step {name!r} ran, but its value cannot be recorded. It has to be something that Dramatiq's "
-        f"encoder takes, of at most {outcome.MAX_SIZE >> 20} MiB."
+        f"The step {name!r} ran, but its value cannot be recorded{kind and f', because of a {kind}'}. Have "
+        "its function return something that Dramatiq's encoder takes, such as str(amount) or a model's id, "
+        f"and no more than the store does: at most {outcome.MAX_SIZE >> 20} MiB. "
+        "This job does not call the function again."
     )
 
 
@@ -112,5 +135,5 @@ def step_value(name: str, data: bytes) -> Any:
     """Decode a step's value. The first run gets the decoded value too, so that every run sees the same."""
     value = outcome.unpack(data)
     if isinstance(value, outcome.ResultNotKept):
-        raise _not_kept(name)
+        raise _not_kept(name, data)
     return value

@@ -117,6 +117,11 @@ class _Commit:
             raise
 
 
+def _cursor(connection: Any) -> Any:
+    """A cursor whose rows are tuples. They are fetched: in pipeline mode, `rowcount` is -1 until a sync."""
+    return connection.cursor(row_factory=lambda _: tuple)
+
+
 @contextmanager
 def _sync(commit: _Commit, connection: Any) -> Iterator[Completion]:
     # A transaction of its own, so that the block's first statement can still set an isolation level.
@@ -128,7 +133,7 @@ def _sync(commit: _Commit, connection: Any) -> Iterator[Completion]:
             until_committed.enter_context(commit.guard.shield())
             connection.execute(*commit.time_limit, prepare=False)
             for statement in commit.completions():
-                if connection.execute(*statement, prepare=False).rowcount:
+                if _cursor(connection).execute(*statement, prepare=False).fetchall():
                     break
         commit.committed()
 
@@ -145,6 +150,6 @@ async def _async(commit: _Commit, connection: Any) -> AsyncIterator[Completion]:
             await connection.execute(*commit.time_limit, prepare=False)
             statements = commit.completions()
             while statement := await asyncio.to_thread(next, statements, None):
-                if (await connection.execute(*statement, prepare=False)).rowcount:
+                if await (await _cursor(connection).execute(*statement, prepare=False)).fetchall():
                     break
         commit.committed()

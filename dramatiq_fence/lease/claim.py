@@ -148,7 +148,7 @@ class Claim:
         prefix = self.entry.steps
         if not prefix:
             return {}
-        steps = self.ledger.call(lambda session: session.steps(self.key), keep_waiting)
+        steps = self.ledger.call(lambda session: session.steps(self.key), keep_waiting, long=True)
         return {name[len(prefix) :]: data for name, data in steps.items() if name.startswith(prefix)}
 
     def put_step(self, name: str, data: bytes, keep_waiting: KeepWaiting) -> bool:
@@ -173,4 +173,6 @@ class Claim:
                     time.sleep(0.005)  # The row is locked.
 
     def _put(self, version: str, name: str, data: bytes, keep_waiting: KeepWaiting) -> bool:
-        return self.ledger.call(lambda session: session.put_step(self.key, version, name, data), keep_waiting)
+        return self.ledger.call(
+            lambda session: session.put_step(self.key, version, name, data), keep_waiting, size=len(data)
+        )

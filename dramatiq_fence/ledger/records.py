@@ -6,14 +6,15 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..model import record
 from ..model.events import logger
 from ..model.identity import Job, alias_key, id_key, random_hex
+from ..model.outcome import NOT_KEPT
 from ..model.record import Entry, Pointer
 from ..stores.base import ABSENT, ANY, VERSION_LENGTH, Row, Session, Write
-from .batcher import TICK, Batcher, GaveUp, KeepWaiting
+from .batcher import TICK, Batcher, GaveUp, KeepWaiting, WriteRefused
 
 
 class Seen(NamedTuple):
@@ -49,6 +50,18 @@ def entry_write(key: str, expected: str, entry: Entry, version: str = "") -> Wri
     )
 
 
+def _leave_out(key: str, entry: Entry, refusal: WriteRefused) -> dict[str, bytes]:
+    """Choose the part that a record has to do without, as the store will not take it whole."""
+    job = (entry.message_id or key)[:200]
+    if len(entry.body) > len(entry.result):
+        logger.warning("The job %r cannot be rescued, as its message is not stored: %r", job, str(refusal))
+        return {"body": b""}
+    if len(entry.result) <= len(NOT_KEPT):
+        raise refusal
+    logger.warning("The result of the job %r is not kept in its record: %r", job, str(refusal))
+    return {"result": NOT_KEPT}
+
+
 def pointer_write(key: str, expected: str, pointer: Pointer, keep: int | None) -> Write:
     return Write(key, expected, random_hex(VERSION_LENGTH), record.encode(pointer), keep=keep)
 
@@ -81,9 +94,15 @@ class Ledger:
     ) -> tuple[bool, Seen]:
         """Apply `rule` to what is believed to be there, and again to what is, until it holds or declines."""
         locked_for = 0.0
+        left_out: dict[str, Any] = {}
         while (entry := rule(seen)) is not None:
+            entry = entry._replace(**left_out) if left_out else entry
             write = entry_write(key, seen.version, entry, version)
-            reply = self._batcher.swap(write, keep_waiting)
+            try:
+                reply = self._batcher.swap(write, keep_waiting)
+            except WriteRefused as refusal:
+                left_out |= _leave_out(key, entry, refusal)
+                continue
             if reply is True:
                 return True, Seen(write.version, entry, None, entry.lease)
             if (reply.version if reply else ABSENT) == seen.version:

@@ -111,7 +111,9 @@ class Chain:
 
     def receive(self, message: MessageProxy, actor: Actor[Any, Any], chosen: dict[str, Any]) -> Delivery:
         delivery = Delivery(message, actor, chosen, self._installation, self.stages)
-        delivery.follow_ups = FollowUps(delivery, self._sender, self.waits, self._wait_for_unknown)
+        delivery.follow_ups = FollowUps(
+            delivery, self._sender, self._record_check.settle, self.waits, self._wait_for_unknown
+        )
         return delivery
 
     def _admit(self, delivery: Delivery) -> Phase:
@@ -197,7 +199,8 @@ class Chain:
         helped = installation.settings.renewal == "process"
         self._announcer.start()
         in_thread(partial(self.ledger.keep_up, self.closed, 2 * self.lease.ttl / 1000), "upkeep")
-        for finding in brokers.findings(installation.broker):
+        broker = installation.broker
+        for finding in (*brokers.findings(broker), *installation.settings.findings(broker.actors.values())):
             logger.warning("%s %s", *finding)
         helper = Renewer(installation.store, installation.namespace, self.lease.ttl) if helped else None
         self.lease_renewal.start(helper)

@@ -17,11 +17,19 @@ from ..ledger.batcher import TICK, GaveUp
 from ..ledger.journal import Journal
 from ..model import outcome, rules
 from ..model.ending import Ending
+from ..model.events import logger
 from ..model.record import FINISHED, Entry, State
 from ..model.rules import Action, KeyVerdict
 from ..stores.base import VERSION_LENGTH
 
 RUN_AGAIN = "To run it again, send a new message, or this one with a new message_id."
+
+#: A retry that has not begun this many lease TTLs after it was due may have been lost.
+OVERDUE_TTLS = 10
+KEY_REFUSALS = {
+    KeyVerdict.CONFLICT: ("idempotency-conflict", "is in use with other arguments"),
+    KeyVerdict.REUSE: ("result-not-kept", "is that of a completed job whose result could not be recorded"),
+}
 
 
 class RecordCheck:
@@ -49,6 +57,9 @@ class RecordCheck:
         if action in (Action.ACK, Action.DEAD_LETTER):
             delivery.emit("job_already_completed", found, source="store", detail=RUN_AGAIN)
             return Phase.DROPPED if action is Action.ACK else Phase.REJECTED
+        if not delivery.job.body and delivery.held.entry.token == 1:
+            text = "The job %r cannot be rescued: its message is over %d MiB, or cannot be encoded."
+            logger.warning(text, delivery.job.message_id[:200], outcome.MAX_SIZE >> 20)
         if action is not Action.RUN and delivery.held.entry.state is not State.STALLED:
             delivery.emit("job_lost_lock_after_completion", found, source="store")
         return Phase.CLAIMED
@@ -61,7 +72,8 @@ class RecordCheck:
             # The claim may have waited for the store for longer than the lease that it names.
             if verdict is KeyVerdict.WAIT or not claim.await_cover():
                 reason = "idempotency-key" if verdict is KeyVerdict.WAIT else "held"
-                delivery.emit("job_deferred", owner, reason=reason)
+                detail = owner and f"The job {owner.message_id[:200]!r} has its key."
+                delivery.emit("job_deferred", owner, reason=reason, detail=detail)
                 return Phase.RETURNING
             done = _outcome_without_a_run(delivery, verdict, owner)
             if not done:
@@ -126,11 +138,12 @@ class RecordCheck:
         dead, retry_delay = delivery.message.failed, delivery.follow_ups.retry_delay
         # The record has to be there when the dead letter is resent, or the retry arrives.
         outlive = brokers.dead_letter_ttl(installation.broker) if dead else 0
-        if retry_delay is not None:
-            outlive = max(outlive, retry_delay + 10 * installation.settings.lease_ttl)
+        overdue = 0 if retry_delay is None else retry_delay + OVERDUE_TTLS * installation.settings.lease_ttl
+        outlive = max(outlive, overdue)
         if not (claim.offline or claim.lost):
             claim.ledger.alias(job, claim.entry.record_ttl + outlive)
-            idempotency.expire_key(claim, claim.entry.record_ttl + outlive)
+            # A retry that is lost must not keep the key from later sends. One that is late takes it anew.
+            idempotency.expire_key(claim, job, overdue or claim.entry.record_ttl + outlive)
         letter, retrying = job.nonce if dead else None, retry_delay is not None
         rule = partial(
             rules.settle, delivery=claim.id, dead_letter=letter, retrying=retrying, outlive=outlive
@@ -142,13 +155,14 @@ class RecordCheck:
 
 def _outcome_without_a_run(delivery: Delivery, verdict: KeyVerdict, owner: Entry | None) -> Entry | None:
     entry, error = delivery.held.entry._replace(idempotency_pointer=""), delivery.refusal
-    key = f"the idempotency key {delivery.idempotency_key[:200]!r}"
-    if verdict is KeyVerdict.CONFLICT:
-        error = IdempotencyConflict(f"{key} is in use with other arguments")
-    elif verdict is KeyVerdict.REUSE and owner and owner.result == outcome.NOT_KEPT:
-        error = IdempotencyConflict(f"the job with {key} completed, but its result could not be recorded")
+    reason, why = "bad-option", str(error)
+    if owner and (verdict is KeyVerdict.CONFLICT or owner.result == outcome.NOT_KEPT):
+        reason, problem = KEY_REFUSALS[verdict]
+        # The key is made of the job's arguments, so only the error has it, and not the log.
+        why = f"Its idempotency key {problem}: see the job {owner.message_id[:200]!r}."
+        error = IdempotencyConflict(f"the idempotency key {delivery.idempotency_key[:200]!r} {problem}")
     if error:
-        delivery.emit("job_refused", entry, detail=f"{type(error).__name__}, so it is dead-lettered.")
+        delivery.emit("job_refused", entry, reason=reason, detail=f"{why} It is dead-lettered.")
         return entry._replace(state=State.STOPPED, error=outcome.pack_error(error), marked_failed=True)
     if verdict is KeyVerdict.REUSE and owner:
         delivery.emit("job_already_completed", owner, source="store", reason="idempotency-key")

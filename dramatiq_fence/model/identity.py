@@ -20,6 +20,10 @@ DERIVED = "fence_id"
 NONCE = "fence_nonce"
 #: How often a copy has been deferred. It marks the copies that other middleware are not shown.
 DEFERRALS = "fence_deferrals"
+#: The pointer of the idempotency key that a message goes without, because the key's holder sent it.
+DROPPED_KEY = "fence_dropped_key"
+#: Tells each sending to RabbitMQ from the others, as the broker has no id for a copy.
+SENDING = "fence_sending"
 
 GROUP = "group_completion_uuid"
 WORKFLOW = "workflow_completion_callbacks"
@@ -50,6 +54,8 @@ class Job(NamedTuple):
     body: bytes = b""
     #: If these arguments have two digests: `digest`, and then the one that version 0.1 has for them.
     digests: tuple[str, ...] = ()
+    #: On RabbitMQ, "@" and the message's SENDING option, if it has one.
+    sending: str = ""
 
 
 def random_hex(length: int) -> str:
@@ -69,6 +75,11 @@ def id_key(message_id: object) -> str:
 def alias_key(message_id: object) -> str:
     """The key of the pointer to the latest job that has this message id and another identity."""
     return "m." + id_key(message_id)
+
+
+def pointer_key(actor_name: str, idempotency_key: str) -> str:
+    """The key of the pointer to the job that has this idempotency key, or "" for none."""
+    return idempotency_key and "k." + fingerprint(actor_name, idempotency_key)
 
 
 def is_job_key(key: str) -> bool:

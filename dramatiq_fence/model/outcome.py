@@ -81,7 +81,7 @@ def unpack(data: bytes) -> Any:
     if not data:
         return None
     with suppress(Exception):
-        if data != NOT_KEPT:
+        if not data.startswith(NOT_KEPT):
             return _read(data)
     return ResultNotKept()
 

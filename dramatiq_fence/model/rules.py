@@ -76,7 +76,8 @@ def decide(
 ) -> Decision:
     """What to do with a delivery. `holder_gone`: `takeover_delay` has run out."""
     if not job.copy_id:
-        job = job._replace(copy_id=me.id)  # Without the broker's id, a delivery still knows its own claim.
+        # Without the broker's id, a delivery still knows its own claim.
+        job = job._replace(copy_id=me.id + job.sending)
     if entry is None:
         return Decision(Action.RUN, _start(job, policy, me))
     if entry.holder == me.id:
@@ -139,7 +140,12 @@ def _digests(job: Job, digest: str) -> list[str]:
 
 def is_resend(entry: Entry, job: Job) -> bool:
     """Whether somebody sent a dead-lettered job again: not the broker, and not we."""
-    if job.redelivered or job.copy_id in entry.seen:
+    if job.copy_id in entry.seen:
+        return False
+    # RabbitMQ flags a message that was only prefetched too. So the flag counts unless the sending is known to
+    # be new. A record that an earlier release wrote last knows of no sendings.
+    knows_sendings = len(job.sending) > 1 and "@" in "".join(entry.seen[-1:])
+    if job.redelivered and not (knows_sendings and not any(id.endswith(job.sending) for id in entry.seen)):
         return False
     before_delay, was_delayed, _ = job.nonce.partition(".")
     if was_delayed and any(nonce.rpartition(".")[2] == before_delay for nonce in entry.dead_letters):

@@ -148,6 +148,7 @@ SET version = %(version)s, lease = %(lease)s, data = %(data)s, expires = CASE
 END
 WHERE key = %(key)s AND namespace = %(namespace)s AND expires > statement_timestamp()
   AND %(expected)s::text IN (version, '*')
+RETURNING true
 
 -- name: version_in_transaction
 SELECT version FROM {schema}.records
