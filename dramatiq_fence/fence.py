@@ -43,6 +43,10 @@ class Fence(Middleware):
       journal: The folder for outcomes that the store has not confirmed, or False for none.
       namespace: Separates applications that share a store. By default derived from the broker.
       listeners: Callables that each get every Event.
+      drain_timeout: How long a run may go on after its worker is told to stop, before it is handed over to
+        another worker. By default it goes on to its end. Also an option.
+      progress_timeout: How long a run may go without a step or a `check()`, before it is stopped as hung. By
+        default there is no limit. Also an option.
     """
 
     def __init__(
@@ -59,6 +63,8 @@ class Fence(Middleware):
         journal: str | os.PathLike[str] | bool | None = None,
         namespace: str | None = None,
         listeners: Iterable[Listener] = (),
+        drain_timeout: Duration | None = None,
+        progress_timeout: Duration | None = None,
     ) -> None:
         self._settings = options.Settings(
             lease_ttl=options.lease_ttl(lease_ttl),
@@ -70,6 +76,8 @@ class Fence(Middleware):
             renewal=options.choice("renewal", renewal, "thread", "process"),
             journal=options.journal(journal),
             namespace=options.namespace(namespace),
+            drain_timeout=options.timeout("drain_timeout", drain_timeout),
+            progress_timeout=options.timeout("progress_timeout", progress_timeout),
             record_ttl_has_unit=isinstance(record_ttl, timedelta),
         )
         self._events = Events(options.listeners(listeners))
@@ -135,13 +143,13 @@ class Fence(Middleware):
             options.make_encodable(message.options)
         except SettingError:
             # A worker sends on what others wrote. Refused here it is lost; on arrival it is dead-lettered.
-            if self._gate and self._gate.chain:
+            if self._gate and self._gate.workers.chain:
                 return
             raise
 
     def before_worker_boot(self, broker: Broker, worker: Worker) -> None:
         try:
-            self._gate_for(broker).boot(worker)
+            self._gate_for(broker).workers.boot(worker)
         except Exception as error:
             stop_event_loop()
             # Dramatiq would swallow any other exception, and run every job unfenced.
@@ -149,11 +157,11 @@ class Fence(Middleware):
 
     def before_worker_shutdown(self, broker: Broker, worker: Worker) -> None:
         if self._gate:
-            self._gate.begin_shutdown(worker)
+            self._gate.workers.begin_shutdown(worker)
 
     def after_worker_shutdown(self, broker: Broker, worker: Worker) -> None:
         if self._gate:
-            self._gate.end_shutdown(worker)
+            self._gate.workers.end_shutdown(worker)
 
     def before_process_message(self, broker: Broker, message: MessageProxy) -> None:
         if not (self._gate or self._warned):

@@ -1,8 +1,9 @@
-"""Staging duplicates, lost leases and crashes in your own tests: no server, no worker thread, no sleeping."""
+"""Staging duplicates, lost leases, crashes and deploys in your own tests, with no server and no sleeping."""
 
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -12,10 +13,10 @@ from dramatiq import Broker, Message, Worker, get_broker
 
 from .compat.brokers import lineage
 from .compat.stub import InlineWorker
-from .delivery.delivery import CURRENT, Delivery
+from .delivery.delivery import Delivery
 from .delivery.phases import Phase
-from .delivery.steps import BEGUN, step_label
 from .fence import Fence
+from .lease.guard import Place, Stop
 from .ledger.batcher import Batcher, GaveUp, KeepWaiting
 from .links.chain import Chain
 from .model.events import Event
@@ -38,18 +39,14 @@ class _Fault:
 
     message_id: str
     after_step: str | None
-    strike: Callable[[], None]
+    strike: Callable[[Delivery], None]
     at_start: bool
     struck: bool = False
 
-    def strike_if_due(self, stored_step: str | None) -> None:
-        delivery = CURRENT.get()
-        if self.struck or not delivery or delivery.job.message_id != self.message_id:
-            return
-        step = None if self.after_step is None else delivery.held.entry.steps + step_label(self.after_step)
-        if stored_step == step:
+    def strike_if_due(self, delivery: Delivery, step: str | None) -> None:
+        if not self.struck and (delivery.job.message_id, step) == (self.message_id, self.after_step):
             self.struck = True
-            self.strike()
+            self.strike(delivery)
 
 
 class _InlineBatcher:
@@ -127,17 +124,24 @@ class Harness:
         with self._staging(message, after_step, self._die, at_start=False):
             self.run(message)
 
+    def deploy(self, message: Message[Any], *, after_step: str | None = None) -> None:
+        """The worker is told to stop in the first run, and the job's `drain_timeout` passes.
+
+        The run is handed over after a step, or else as the actor returns. A job with no `drain_timeout` goes
+        on to its end, and so does a last attempt.
+        """
+        with self._staging(message, after_step, self._stop_worker, at_start=False):
+            self.run(message)
+
     def __enter__(self) -> Harness:
         self._gate = self._fence._gate_for(self._broker)
-        if self._gate.chain:
+        if self._gate.workers.chain:
             raise RuntimeError(
                 "Harness takes the place of a Worker. Stop the one that is running on this broker."
             )
         site = self._site = self._fence._settle_on(self._broker)
         self._exit.callback(site.use, site.store)
         site.use(MemoryStore(clock=lambda: self._now))
-        session: Any = site.store.session(site.namespace, 0)
-        session.put_step = functools.partial(self._put_step, session.put_step)
         site.events.listeners.append(self._note)
         self._exit.callback(site.events.listeners.remove, self._note)
 
@@ -159,7 +163,7 @@ class Harness:
             self.events.append(event)
 
     def _boot(self) -> None:
-        chain = self._chain = self._gate.chain = Chain(
+        chain = self._chain = self._gate.workers.chain = Chain(
             self._site,
             self._gate.plain,
             self._gate.consumers,
@@ -178,16 +182,19 @@ class Harness:
         assert chain
         if not fault or delivery.ending or delivery.message.failed:
             return chain.lease_renewal.run(delivery)
+        claim.on_step = functools.partial(fault.strike_if_due, delivery)
         if fault.at_start:
-            fault.strike_if_due(None)
+            fault.strike_if_due(delivery, None)
         phase = chain.lease_renewal.run(delivery)
         returned = delivery.ending is not None and delivery.ending.exception is None
         if returned:
             with suppress(_Crash):
-                fault.strike_if_due(None)
+                fault.strike_if_due(delivery, None)
         if not self._crashed:
             chain.lease.renew()
-        if self._crashed or (returned and not (claim.covered or claim.guard.spared)):
+        if self._crashed or (
+            returned and (claim.guard.stopping or not (claim.covered or claim.guard.spared))
+        ):
             claim.guard.hit, delivery.ending = True, None
             return Phase.STALE
         return phase
@@ -216,38 +223,39 @@ class Harness:
     def _recover(self) -> None:
         self._boot()
         assert self._chain
-        for _ in range(12):
-            self._now += self._chain.lease.ttl / 4000
+        for _ in range(24):
+            self._now += self._chain.lease.ttl / 8000
             self._chain.lease.renew()
             self._chain.rescuer.scan()
         self._drain()
 
-    def _lapse(self) -> None:
-        delivery = CURRENT.get()
-        assert delivery and self._chain
+    def _lapse(self, delivery: Delivery) -> None:
+        assert self._chain
         self._now += self._chain.lease.ttl / 1000
         self._chain.lease.note_loss("unreachable")
-        guard = delivery.held.guard
-        if guard.spared:
+        if delivery.held.guard.spared:
             delivery.emit("last_attempt_spared")
-        guard.stopping = not guard.spared and bool(self._fault and self._fault.after_step)
+        elif delivery.held.guard.place is Place.INSIDE:
+            delivery.held.guard.stopping = Stop.LEASE_LOST
 
-    def _die(self) -> None:
-        delivery = CURRENT.get()
-        assert delivery and self._chain
+    def _die(self, delivery: Delivery) -> None:
+        assert self._chain
         self._crashed = delivery.held.guard.hit = True
         self._chain.batcher.close()
         raise _Crash
 
-    def _put_step(self, put: Callable[..., bool], key: str, version: str, name: str, data: bytes) -> bool:
-        done = put(key, version, name, data)
-        if done and self._fault and data != BEGUN:
-            self._fault.strike_if_due(name)
-        return done
+    def _stop_worker(self, delivery: Delivery) -> None:
+        if delivery.drain_timeout < math.inf and not delivery.held.guard.spared:
+            delivery.held.guard.stopping = Stop.HAND_OVER
 
     @contextmanager
     def _staging(
-        self, message: Message[Any], after_step: str | None, strike: Callable[[], None], *, at_start: bool
+        self,
+        message: Message[Any],
+        after_step: str | None,
+        strike: Callable[[Delivery], None],
+        *,
+        at_start: bool,
     ) -> Iterator[None]:
         fault = self._fault = _Fault(str(message.message_id), after_step, strike, at_start)
         try:

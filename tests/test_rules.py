@@ -237,7 +237,7 @@ def test_recorded_failure_is_rejected_for_a_retry_and_for_a_replay():
 
 
 @table(
-    "entry, missing, seen_for, in_touch, delay",
+    "entry, missing, dead_for, in_reach, delay",
     just_seen_expired=(RUNNING, False, 0, 5000, 400),
     holder_has_had_a_renewal_to_find_out=(RUNNING, False, 400, 5000, 0),
     missing_lease_may_be_trusted_for_a_ttl=(RUNNING, True, 400, 5000, 600),
@@ -247,8 +247,8 @@ def test_recorded_failure_is_rejected_for_a_retry_and_for_a_replay():
     last_attempt_that_has_finished=(ended(LAST, State.COMPLETED), False, 400, 1000, 0),
     by_the_holders_ttl=(RUNNING._replace(ttl=60_000), False, 0, 10**6, 24_000),
 )
-def test_takeover_waits_for_a_holder_that_may_be_alive(entry, missing, seen_for, in_touch, delay):
-    assert rules.takeover_delay(entry, missing=missing, seen_for=seen_for, in_touch=in_touch) == delay
+def test_takeover_waits_for_a_holder_that_may_be_alive(entry, missing, dead_for, in_reach, delay):
+    assert rules.takeover_delay(entry, missing=missing, dead_for=dead_for, in_reach=in_reach) == delay
 
 
 def test_rescuer_with_a_short_ttl_does_not_shorten_the_holders():

@@ -49,9 +49,11 @@ def _why(decision: Decision, entry: Entry) -> str:
         case Action.RUN, "other-attempt":
             return "It is the next attempt after a failure."
         case Action.RUN, _ if entry.state is State.WAITING:
-            return "It was handed back before it started. It may have to wait for its idempotency key."
+            return "It was handed over, or had not started. It may have to wait for its idempotency key."
         case Action.RUN, _:
-            return f"Run {entry.token} did not end, and restarts are left. One stall is counted."
+            free = decision.entry and decision.entry.forgiven > entry.forgiven
+            cost = "It had made progress, so its stall is forgiven." if free else "One stall is counted."
+            return f"Run {entry.token} did not end, and restarts are left. {cost}"
         case Action.DEFER, _:
             return "A worker with a live lease holds the job."
         case Action.RESUME_FOLLOW_UPS, _:
@@ -68,5 +70,5 @@ def _haste(decision: Decision, found: Found) -> str:
     entry = found.seen.entry
     if not (entry and entry.lease and not entry.queued and decision.entry and not decision.rejected):
         return ""
-    wait = rules.takeover_delay(entry, missing=found.left is None, seen_for=0, in_touch=0)
+    wait = rules.takeover_delay(entry, missing=found.left is None, dead_for=0, in_reach=0)
     return f" A worker first gives the holder up to {wait / 1000:g} s to come back."

@@ -6,7 +6,6 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -17,6 +16,7 @@ from ..ledger import records
 from ..ledger.records import Seen
 from ..model import identity, outcome
 from ..model.record import Entry, PastRun, State
+from ..model.watch import read_owner
 from ..stores.base import ABSENT, Session
 from .app import App
 from .exits import NotFound
@@ -102,9 +102,7 @@ def status(session: Session) -> Report:
     for lease in session.leases():
         count = jobs[lease.id, "held"] + jobs[lease.id, "awaiting_rescue"]
         if is_live(lease.left) or count:
-            owner = {}
-            with suppress(ValueError, TypeError):
-                owner = dict(json.loads(lease.owner))
+            owner = read_owner(lease.owner)
             about = {"host": owner.get("host"), "pid": owner.get("pid"), "lease_ttl": owner.get("ttl")}
             workers.append({**about, "lease_left": lease.left, "jobs": count})
     workers.sort(key=lambda worker: (str(worker["host"]), str(worker["pid"])))

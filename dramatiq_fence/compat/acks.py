@@ -14,6 +14,8 @@ from typing import Any
 
 from dramatiq import Message, MessageProxy
 
+from .fetched import fetched_key
+
 #: Seconds since the last message within which a consumer counts as busy. It backs off from about 5 ms, so it
 #: is back for more within about as long again.
 BUSY = 0.2
@@ -25,11 +27,6 @@ for _, id in ipairs(ARGV) do
   if redis.call("SREM", KEYS[1], id) > 0 then redis.call("HDEL", KEYS[2], id) end
 end
 """
-
-
-def fetched_key(broker: Any, queue_name: str) -> str:
-    """The set of the messages that Redis has down as this process's."""
-    return f"{broker.namespace}:__acks__.{broker.broker_id}.{queue_name}"
 
 
 class Acks:
@@ -71,6 +68,11 @@ class Acks:
         # Threads that share round trips end their jobs together, and would all wait out a long backoff.
         if consumer.misses > 1 and self.busy and len(consumer.queued_message_ids) >= consumer.prefetch:
             consumer.misses = 1
+
+    def keep_alive(self) -> None:
+        """Send the acks, and the heartbeat that a consumer gives only by fetching."""
+        self.flush()
+        self._consumer.broker.do_fetch(self._consumer.queue_name, 0)
 
     def put_back_unread(self) -> None:
         """What was fetched and not yet handed over. Dramatiq leaves it until the broker takes us for dead."""

@@ -6,14 +6,17 @@ import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from typing import Any, Protocol
+from weakref import WeakSet
 
-from dramatiq import Broker, Consumer, MessageProxy
+from dramatiq import Broker, Consumer, MessageProxy, Worker
 from dramatiq.errors import ConnectionClosed
 
 from ..model.events import logger
-from . import brokers
-from .acks import Acks, fetched_key
+from . import brokers, draining
+from .acks import Acks
+from .fetched import fetched_key
 
 
 class Owner(Protocol):
@@ -24,6 +27,9 @@ class Owner(Protocol):
 
     def replies_for(self, message: MessageProxy) -> bool:
         """Whether it acks or nacks the message itself, so that Dramatiq's call is to be ignored."""
+
+    def resends(self, message: MessageProxy) -> bool:
+        """Whether it has enqueued the message anew, as RabbitMQ's flag would hide that it is a resend."""
 
 
 class Consumers:
@@ -37,6 +43,9 @@ class Consumers:
         self.in_hand: dict[int, tuple[MessageProxy, _Consumer]] = {}
         self.unsent_acks: defaultdict[str, deque[str]] = defaultdict(deque)
         self._by_thread = threading.local()
+        #: The work queues of the workers that are to fetch no more, and whether that goes for every worker.
+        self._draining: WeakSet[object] = WeakSet()
+        self._all_draining = False
 
     def __call__(self, queue_name: str, *args: Any, **kwargs: Any) -> Consumer:
         consumer = _Consumer(self, queue_name, self._consume(queue_name, *args, **kwargs))
@@ -51,6 +60,18 @@ class Consumers:
     def moves_delayed_messages(self) -> bool:
         """Whether this is the consumer thread of a delay queue."""
         return getattr(self._by_thread, "delayed", False)
+
+    def stop_fetching(self, worker: Worker | None = None) -> None:
+        """Have a worker's consumers, or all, fetch no more, and give back what no thread has begun."""
+        if worker:
+            self._draining.add(worker.work_queue)
+        else:
+            self._all_draining = True
+
+    def is_draining(self, thread: threading.Thread) -> bool:
+        work_queue = getattr(thread, "work_queue", None)
+        told = work_queue is not None and (self._all_draining or work_queue in self._draining)
+        return told and hasattr(thread, "delay_queue")
 
     def is_orphaned(self, message: MessageProxy) -> bool:
         """Whether RabbitMQ has taken the message back, so that its own redelivery may have overtaken it."""
@@ -87,6 +108,7 @@ class _Consumer(Consumer):
         self._queue_name = queue_name
         self.inner = inner
         self.has_channel = brokers.is_rabbitmq(consumers.broker)
+        self._can_drain = draining.can_drain(inner, has_channel=self.has_channel)
         self.acks = Acks(inner, consumers.unsent_acks[queue_name]) if Acks.suit(inner) else None
 
     def __getattr__(self, name: str) -> Any:
@@ -97,6 +119,10 @@ class _Consumer(Consumer):
             _reach(self.acks.before_next)
         if self.has_to_recover:
             _reach(self._recover)
+        thread = threading.current_thread()
+        if self._consumers.is_draining(thread) and self._can_drain:
+            _reach(self._drain, thread)
+            return None
         message = next(self.inner)
         if message is not None and message.options.get("eta") is None:
             if self._consumers.owner.passes_on(message):
@@ -104,6 +130,16 @@ class _Consumer(Consumer):
                 return None
             self._consumers.in_hand[id(message)] = message, self
         return message
+
+    def _drain(self, thread: Any) -> None:
+        """Give back what has not begun, and stay alive to the broker for the sake of the running jobs."""
+        name = self._queue_name
+        for queue in (thread.work_queue, thread.delay_queue):
+            draining.give_back(queue, lambda message: message.queue_name == name, self.requeue)
+        if self.acks:
+            self.acks.keep_alive()
+        if buffered := draining.idle(self.inner, has_channel=self.has_channel):
+            self.requeue([buffered])
 
     def _recover(self) -> None:
         """Put back what the last consumer forgot: its delayed messages, and a fetch whose reply was lost.
@@ -137,9 +173,16 @@ class _Consumer(Consumer):
 
     def requeue(self, messages: Iterable[MessageProxy]) -> None:
         messages = list(messages)
-        for message in messages:
-            self._consumers.in_hand.pop(id(message), None)
         _reach(self.inner.requeue, messages)
+        for message in messages:
+            if (
+                self.has_channel
+                and self._can_drain
+                and not (self.closed or self._consumers.is_orphaned(message))
+            ):
+                resent = self._consumers.owner.resends(message)
+                _reach(self.inner.ack if resent else partial(draining.reject, self.inner), message)
+            self._consumers.in_hand.pop(id(message), None)
 
     def close(self) -> None:
         self.closed = True

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import inspect
+import multiprocessing
 import threading
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 from dramatiq.middleware import Interrupt
+
+from ..model.identity import fingerprint
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -30,9 +34,26 @@ def outlast_interrupts(work: Callable[P, T], /, *args: P.args, **kwargs: P.kwarg
             continue
 
 
-def replace_dead_threads(worker: Any) -> None:
-    """Start a thread for each that died of an interrupt which landed outside Dramatiq's `try`."""
-    for thread in list(worker.workers):
-        if thread.running and not thread.is_alive() and hasattr(worker, "_add_worker"):
+def dead_threads(worker: Any) -> list[threading.Thread]:
+    """The worker's threads that have ended. An interrupt that lands outside Dramatiq's `try` ends one."""
+    return [thread for thread in list(worker.workers) if not thread.is_alive()]
+
+
+def replace(worker: Any, dead: list[Any]) -> None:
+    """Start a thread in place of each of these that was not told to stop."""
+    for thread in dead:
+        if thread.running and hasattr(worker, "_add_worker"):
             worker._add_worker()
             worker.workers.remove(thread)
+
+
+def family() -> str:
+    """Name the `dramatiq` command that is booting this process, or return "" if none is.
+
+    When one of its processes dies, the command stops all the others.
+    """
+    frame = inspect.currentframe()
+    while frame and frame.f_globals.get("__name__") != "dramatiq.cli":
+        frame = frame.f_back
+    # The key is random, and inherited from the command. Its pid would be the same in every container.
+    return fingerprint(bytes(multiprocessing.current_process().authkey).hex()) if frame else ""

@@ -9,7 +9,7 @@ from ..compat import brokers
 from ..compat.consumers import Consumers
 from ..lease.claim import Claim
 from ..lease.lease import Lease, Term
-from ..lease.rescue import Absences
+from ..lease.lookout import Lookout
 from ..lease.watchdog import Watchdog
 from ..ledger.batcher import TICK, GaveUp
 from ..ledger.journal import Journal
@@ -33,7 +33,7 @@ class Admission:
         journal: Journal,
         lease: Lease,
         watchdog: Watchdog,
-        absences: Absences,
+        lookout: Lookout,
         consumers: Consumers,
         waits: WaitPolicy,
     ) -> None:
@@ -41,7 +41,7 @@ class Admission:
         self._journal = journal
         self._lease = lease
         self._watchdog = watchdog
-        self._absences = absences
+        self._lookout = lookout
         self._consumers = consumers
         self._waits = waits
         self._journal_sent_under: Term | None = None
@@ -110,16 +110,17 @@ class Admission:
         listed = bool(entry.dead_letters) and brokers.in_dead_letters(broker, message, entry.seen)
         decision = decide(in_dead_letters=listed)
         held = decision.action is Action.DEFER and not decision.rejected
-        if held and self._absences.takeover_delay(entry, self._lease_left(entry.lease)) <= 0:
+        if held and self._lookout.takeover_delay(entry, self._waits.for_store) <= 0:
             decision = decide(holder_gone=True)
         if not (after := decision.entry):
             return decision
         if entry.state is State.RUNNING:
             # The run may have left its outcome on this host. Our write then meets it, and we decide again.
             self._journal.await_sending(self._waits.for_store, only=job.key)
-        if decision.action is Action.RUN and after.stalls and not self._watchdog.admit(me.id, after.last):
-            return KEPT_APART
-        return decision
+        if decision.action is not Action.RUN or not after.stalls:
+            return decision
+        admitted = self._watchdog.admit(me.id, last=after.last, suspect=rules.is_suspect(after))
+        return decision if admitted else KEPT_APART
 
     def _lease_left(self, lease: str) -> int | None:
         return self._ledger.call(lambda session: session.lease_left(lease), self._waits.for_store)

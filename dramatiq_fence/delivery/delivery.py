@@ -72,6 +72,8 @@ class Delivery:
             except SettingError as error:
                 self.refusal = error
         settings = installation.settings
+        self.drain_timeout: float = chosen.get("drain_timeout", settings.drain_timeout)
+        self.progress_timeout: float = chosen.get("progress_timeout", settings.progress_timeout)
         self.policy = rules.Policy(
             chosen.get("max_stalls", settings.max_stalls),
             hooks.max_retries(installation.broker, actor, plain),

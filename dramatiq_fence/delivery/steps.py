@@ -88,6 +88,8 @@ class Steps:
                     text, name, self._claim.entry.message_id[:200] or self._claim.key, str(refusal)
                 )
                 self._put(name, _not_kept_mark(value), self._keep_waiting)
+            self._claim.note_progress(self._keep_waiting)
+        self._claim.on_step(name)
         if problem:
             raise _not_kept(name, data) from problem
         return data
@@ -104,7 +106,8 @@ class Steps:
     @contextmanager
     def _store_errors(self) -> Iterator[None]:
         try:
-            yield
+            with self._claim.pace.waiting_for_store():
+                yield
         except GaveUp:
             if not self._claim.waits.runs_without_store:
                 raise self._guard.interrupt() from None

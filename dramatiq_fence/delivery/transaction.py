@@ -74,9 +74,10 @@ class _Commit:
     def catch_up(self, version: str) -> None:
         """After a statement missed the record, which we believed to have `version`."""
         try:
-            self._claim.refresh(self._claim.waits.until_shutdown)
-            if self._claim.seen.entry is None:
-                self._claim.adopt(self._claim.waits.until_shutdown)
+            with self._claim.pace.waiting_for_store():
+                self._claim.refresh(self._claim.waits.until_shutdown)
+                if self._claim.seen.entry is None:
+                    self._claim.adopt(self._claim.waits.until_shutdown)
         except GaveUp:
             raise self.guard.interrupt() from None
         if not rules.owns_run(self._claim.seen.entry, self._claim.id):
@@ -104,8 +105,7 @@ class _Commit:
     def committed(self) -> None:
         if self._written:
             self._claim.note(self._written, self._term)
-            self.guard.spared = True
-            self.guard.resume()
+            self.guard.spare()
 
     @contextmanager
     def looking_for_record(self) -> Iterator[None]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 
 from ..ledger.batcher import TICK, GaveUp, KeepWaiting
 from ..ledger.records import Ledger, Seen
@@ -12,8 +13,9 @@ from ..ledger.waiting import WaitPolicy
 from ..model import rules
 from ..model.identity import random_hex
 from ..model.record import Entry
-from .guard import Guard
+from .guard import Guard, Stop
 from .lease import Lease, Term
+from .pace import Pace
 
 Rule = Callable[[Entry], Entry | None]
 
@@ -23,6 +25,9 @@ class Claim:
 
     The job's own thread, its steps and the watchdog may all write at once: each write is a compare-and-set.
     """
+
+    #: Called with the name of each step that is recorded. The Harness strikes its faults here.
+    on_step: Callable[[str], None] = staticmethod(lambda name: None)
 
     def __init__(
         self, ledger: Ledger, lease: Lease, waits: WaitPolicy, key: str, delivery: str, seen: Seen, term: Term
@@ -36,6 +41,7 @@ class Claim:
         #: The term that the store is known to hold the record under.
         self.term = term
         self.guard = Guard(spared=self.entry.last or self.entry.run != delivery)
+        self.pace = Pace(lease.clock)
         #: With on_store_error="run": it goes on without the store, on its own copy of the record.
         self.offline = False
         #: Its last write has begun. Adopting it now could write a settled record that has expired again.
@@ -66,8 +72,15 @@ class Claim:
         current = self._current(seen)
         entry = current and rule(rules.adopt(current, self.id, term.id) or current)
         if entry and entry.holder == self.id and entry.lease not in ("", term.id):
-            return entry._replace(lease=term.id)
+            entry = entry._replace(lease=term.id)
+        if entry and entry.holder == self.id and entry.lease and entry.ttl != term.ttl:
+            return entry._replace(ttl=term.ttl)  # Whoever takes the record over waits by this.
         return entry
+
+    def move_to(self, lease: Lease) -> None:
+        """Have the watchdog put the record under a shorter lease. The longer one is trusted no more."""
+        with self._lock:
+            self.lease, self.term = lease, Term("")
 
     def note(
         self, seen: Seen, written_under: Term | None = None, *, unless_since: Seen | None = None
@@ -77,6 +90,7 @@ class Claim:
             if (
                 written_under
                 and seen.lease == written_under.id
+                and written_under.ttl == self.lease.ttl  # Not one that was on its way during `move_to`.
                 and written_under.deadline >= self.term.deadline
             ):
                 self.term = written_under
@@ -125,6 +139,9 @@ class Claim:
 
     def check(self) -> None:
         """Raise LeaseLost if the run should stop. After a freeze, re-adopting gets a quick try first."""
+        self.pace.mark()
+        if self.guard.stopping > Stop.LEASE_LOST:
+            raise self.guard.interrupt()
         if self.guard.spared:
             return
         for _ in range(10):
@@ -171,6 +188,11 @@ class Claim:
                 self.refresh(keep_waiting)
                 if self.seen.version == seen.version:
                     time.sleep(0.005)  # The row is locked.
+
+    def note_progress(self, keep_waiting: KeepWaiting) -> None:
+        """Note in the record, once per run, that a new step has been recorded."""
+        if not self.entry.progressed:
+            self.update(partial(rules.note_progress, delivery=self.id), keep_waiting, aside=True)
 
     def _put(self, version: str, name: str, data: bytes, keep_waiting: KeepWaiting) -> bool:
         return self.ledger.call(

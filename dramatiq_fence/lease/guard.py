@@ -1,4 +1,4 @@
-"""Interrupting a run: only while it is inside the actor, never during a step, never on a last attempt."""
+"""Interrupting a run: only inside the actor and, unless it is hung, not in a step or on a last attempt."""
 
 from __future__ import annotations
 
@@ -33,12 +33,27 @@ class Place(IntEnum):
     RAISED = auto()
 
 
+class Stop(IntEnum):
+    """Why a run has been told to stop. Only a lost lease can be made good again."""
+
+    NO = 0
+    LEASE_LOST = 1
+    HAND_OVER = 2
+    HUNG = 3
+
+
+WHY = {
+    Stop.LEASE_LOST: "the lease was lost, and another worker may take this job over",
+    Stop.HAND_OVER: "this worker is stopping, and hands the job over to another",
+    Stop.HUNG: "the run has gone without progress for longer than its progress_timeout",
+}
+
+
 class Guard:
     """Calls one run's actor, and raises LeaseLost in it when told to stop it."""
 
     place = Place.BEFORE
-    #: The run has been told to stop.
-    stopping = False
+    stopping = Stop.NO
     #: LeaseLost has been raised in the run. Whatever the run raises from then on is a stall.
     hit = False
     #: It was raised in the actor's own thread or task, and not only in one that the actor started.
@@ -55,28 +70,37 @@ class Guard:
         #: The thread of each step that is in progress.
         self._shields: list[int] = []
 
-    def stop(self) -> None:
+    def stop(self, why: Stop = Stop.LEASE_LOST, *, even_in_a_step: bool = False) -> None:
+        """Raise LeaseLost in the run. A spared run is stopped only for hanging, which it asked for."""
         with self._lock:
-            if not self.spared:
-                self.stopping = True
-                self._send()
+            if why is Stop.HUNG or not self.spared:
+                # What the run has been interrupted for stands.
+                self.stopping = self.stopping if self.hit and self.stopping else max(self.stopping, why)
+                self._send(even_in_a_step)
 
     def resume(self) -> None:
-        """Withdraw an interrupt that has not landed, such as one that waits behind a system call."""
-        if self.stopping:
+        """The lease is back. Withdraw an interrupt that has not landed, as it waits behind a system call."""
+        if self.stopping is Stop.LEASE_LOST:
             with self._lock:
-                self.stopping = False
-                self._withdraw()
+                if self.stopping is Stop.LEASE_LOST:
+                    self.stopping = Stop.NO
+                    self._withdraw()
+
+    def spare(self) -> None:
+        """The job has completed, so no other run can follow this one."""
+        with self._lock:
+            self.spared, self.stopping = True, Stop.NO
+            self._withdraw()
 
     def interrupt(self) -> LeaseLost:
         """The exception with which the run stops itself."""
         self.hit = True
         if (target := self._target) and target.is_here():
             self._landed = True
-        return LeaseLost("the lease was lost, and another worker may take this job over")
+        return LeaseLost(WHY[self.stopping or Stop.LEASE_LOST])
 
-    def _send(self) -> None:
-        if self.stopping and self._target and not (self._sent or self._shields or self._landed):
+    def _send(self, even_in_a_step: bool) -> None:
+        if self._target and not (self._sent or self._landed) and (even_in_a_step or not self._shields):
             self._sent = True
             self._target.send(self._may_land, self._exception())
 

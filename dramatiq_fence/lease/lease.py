@@ -45,6 +45,7 @@ class Term:
     """One lease id. Once it has expired in the store it is never used again."""
 
     id: str
+    ttl: int = 0
     deadline: float = -math.inf
     expired: bool = False
 
@@ -65,7 +66,11 @@ class Lease:
         #: Seconds that a process which wakes from a freeze gets to re-adopt its runs, before it stops them.
         self.quick_try = min(call_timeout(ttl), 1)
         self.worker = f"{socket.gethostname()}:{os.getpid()}"
-        self.term = Term("", expired=True)
+        self.term = Term("", ttl, expired=True)
+        #: What others read of this worker beside its lease.
+        self.owner: dict[str, object] = {"host": socket.gethostname(), "pid": os.getpid(), "ttl": ttl}
+        #: Called with the id of each new lease, before anything is held under it.
+        self.on_open: Callable[[str], None] = lambda _: None
         #: When a helper process last sent a renewal that succeeded.
         self.renewed_elsewhere: Callable[[], float] = lambda: -math.inf
         self.refusal: IncompatibleStore | None = None
@@ -77,7 +82,7 @@ class Lease:
         self._lost = False
         self._faults = 0
         self._overslept = 0.0
-        self._due = self._in_touch_since = math.inf
+        self._due = math.inf
 
     def covers(self, term: Term) -> bool:
         """Whether nobody can have taken over what is held under this term."""
@@ -98,29 +103,22 @@ class Lease:
             self._changed.wait_for(self.live_term, timeout)
         return self.live_term()
 
-    def in_touch(self) -> float:
-        """For how many milliseconds the store has been answering without a break."""
-        return max(0, self.clock() - self._in_touch_since) * 1000 if self.live_term() else 0
-
     def renew(self) -> tuple[float, float | None]:
         """Try once to renew, or to open a new lease.
 
         Returns the seconds until the next try, and the milliseconds that this one took, or None if it failed.
         """
         sent, term = self.clock(), self.term
-        if not self.covers(term):
-            self._in_touch_since = math.inf
         self._overslept = max(self._overslept, sent - self._due)
         self._due = math.inf
         try:
             if not term.expired and not self._session.renew_lease(term.id, self.ttl):
                 term.expired = True
-                self._in_touch_since = math.inf
                 self.note_loss("expired")
             if term.expired:
-                term = Term(random_hex(LEASE_ID_LENGTH))
-                owner = {"host": socket.gethostname(), "pid": os.getpid(), "ttl": self.ttl}
-                self._session.open_lease(term.id, self.ttl, json.dumps(owner))
+                term = Term(random_hex(LEASE_ID_LENGTH), self.ttl)
+                self._session.open_lease(term.id, self.ttl, json.dumps(self.owner))
+                self.on_open(term.id)
         except Exception as error:
             return self._failed(error), None
         self._faults, self._overslept, self.refusal = 0, 0, None
@@ -128,7 +126,6 @@ class Lease:
         with self._changed:
             term.deadline = sent + TRUSTED * self.ttl / 1000
             self.term = term
-            self._in_touch_since = min(self._in_touch_since, self.clock())
             regained, self._lost = self._lost, False
             self._changed.notify_all()
         if regained:
@@ -142,7 +139,6 @@ class Lease:
         self.refusal = error if isinstance(error, IncompatibleStore) else None
         if self._faults == 1:
             return 0  # Often just a connection that went stale.
-        self._in_touch_since = math.inf
         self._outage.failed("lease", error)
         self.tried.set()
         return retry_pause(self.ttl)

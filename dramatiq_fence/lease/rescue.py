@@ -1,55 +1,39 @@
-"""Putting the jobs of dead workers back on their queues."""
+"""Putting what dead workers had in hand back on its queues."""
 
 from __future__ import annotations
 
 import math
 import threading
+from collections.abc import Collection, Mapping
+from functools import partial
 from typing import Any
 
 from dramatiq import Broker, Message
 
+from ..compat import fetched
 from ..ledger.batcher import GaveUp, KeepWaiting
 from ..ledger.journal import Journal
 from ..ledger.records import Ledger, Seen
 from ..model import rules
 from ..model.events import Events, logger
-from ..model.record import Entry
+from ..model.record import Entry, State
+from ..model.watch import Absence, read_owner
 from .lease import Lease
+from .lookout import Lookout, Sighting
 from .sender import Sender
 
-SCANS_PER_TTL = 2
-#: How many dead leases are remembered. Forgetting one only makes its takeover wait again.
-MEMORY = 10_000
-
-
-class Absences:
-    """For how long this process has seen each dead lease dead."""
-
-    def __init__(self, lease: Lease) -> None:
-        self._lease = lease
-        self._since: dict[str, float] = {}
-
-    def takeover_delay(self, entry: Entry, left: int | None) -> float:
-        """Milliseconds until the record may be taken over, given the time `left` on its lease."""
-        if left is not None and left > 0:
-            return math.inf
-        if len(self._since) > MEMORY:
-            self._since = {}
-        now = self._lease.clock()
-        seen_for = (now - self._since.setdefault(entry.lease, now)) * 1000
-        return rules.takeover_delay(
-            entry, missing=left is None, seen_for=seen_for, in_touch=self._lease.in_touch()
-        )
+#: The fewest milliseconds of silence at the broker after which a worker's fetched messages are put back.
+LEAST_SILENCE = 5000
 
 
 class Rescuer:
-    """Looks for records under dead leases, and enqueues the messages that they hold."""
+    """Enqueues the jobs that are held under dead leases again, from the messages in their records."""
 
     def __init__(
         self,
         ledger: Ledger,
         lease: Lease,
-        absences: Absences,
+        lookout: Lookout,
         journal: Journal,
         sender: Sender,
         events: Events,
@@ -57,80 +41,140 @@ class Rescuer:
     ) -> None:
         self._ledger = ledger
         self._lease = lease
-        self._absences = absences
+        self._lookout = lookout
         self._journal = journal
         self._sender = sender
         self._events = events
         self._broker = broker
         self._closed = threading.Event()
-        self._keep_waiting: KeepWaiting = lambda _: not self._closed.is_set()
-        self._interval = lease.ttl / SCANS_PER_TTL
+        self._until_closed: KeepWaiting = lambda _: not self._closed.is_set()
+        #: When each dead lease is next worth reading the records of, in seconds on our clock.
+        self._due: dict[str, float] = {}
 
     def scan(self) -> float:
-        """Rescue what is due. Returns the milliseconds until more may be."""
-        self._journal.send_on(self._keep_waiting)
-        wait = self._interval
-        for holder, left in self._ledger.call(lambda session: session.holders(), self._keep_waiting).items():
-            if left is not None and left > 0:
-                wait = min(wait, left)
-            elif holder != self._lease.term.id:
-                wait = min(wait, self._rescue_all(holder, left))
-        return wait
+        """Rescue what is due from leases that are dead by the clock. Returns the milliseconds to pause."""
+        self._journal.send_on(self._until_closed)
+        sighting = self._lookout.look(self._until_closed)
+        due, self._due = self._due, {}
+        for absence in sighting.absences:
+            if absence.lease != self._lease.term.id:
+                if due.get(absence.lease, 0) <= self._lease.clock():
+                    pause = min(self._attend(absence, sighting), self._lease.ttl / 2)
+                    due[absence.lease] = self._lease.clock() + pause / 1000
+                self._due[absence.lease] = due[absence.lease]
+        return max(
+            0, min([sighting.pause, *((at - self._lease.clock()) * 1000 for at in self._due.values())])
+        )
 
-    def _rescue_all(self, holder: str, left: int | None) -> float:
-        keys = self._ledger.call(lambda session: session.held(holder), self._keep_waiting)
-        return min((self._rescue(key, holder, left) for key in keys), default=math.inf)
+    def _attend(self, absence: Absence, sighting: Sighting) -> float:
+        """Do what is due for one dead lease. Returns the milliseconds until more may be."""
+        delay_of = partial(sighting.watch.takeover_delay, absence=absence, now=sighting.now)
+        delays = []
+        for key, seen in self._held(absence.lease, self._until_closed):
+            if seen.entry and seen.entry.body and seen.entry.actor not in self._broker.actors:
+                self._lookout.wanted.add(absence.lease)
+            if seen.entry and (delay := delay_of(seen.entry)) > 0:
+                delays.append(delay)
+            elif not self._rescue(key, seen, self._until_closed):
+                delays.append(math.inf)
+        ttl = absence.owner.get("ttl")
+        if fetched.is_named(absence.owner) and isinstance(ttl, int):
+            if (delay := delay_of(Entry(State.WAITING, "", 0, "", 0, ttl=ttl))) > 0:
+                delays.append(delay)
+            elif not self._is_named_by_a_live_lease(absence.owner, (), self._until_closed):
+                # A worker that has only lost the store is still running its unfenced jobs.
+                silent_for = self._sender.insist(
+                    partial(fetched.silent_for, self._broker, absence.owner), self._until_closed
+                )
+                if (delay := max(ttl, LEAST_SILENCE) - silent_for) > 0:
+                    delays.append(delay)
+                else:
+                    self._put_back(absence.owner, self._until_closed)
+        if not delays:
+            self._release(absence.lease, self._until_closed)
+            self._lookout.cleared.add(absence.lease)
+        return min(delays, default=math.inf)
 
-    def _rescue(self, key: str, holder: str, left: int | None) -> float:
-        seen = self._ledger.read(key, self._keep_waiting)
-        if not seen.entry or seen.lease != holder:
-            return math.inf
-        if (delay := self._absences.takeover_delay(seen.entry, left)) > 0:
-            return delay
-        if not (message := self._message(seen.entry)):
-            return math.inf
-        self._journal.send_on(self._keep_waiting, only=key)
+    def rescue_from(
+        self, leases: Collection[str], owner: Mapping[str, Any], keep_waiting: KeepWaiting
+    ) -> None:
+        """Rescue, at once, all that a worker had whose death is proven."""
+        self._journal.send_on(keep_waiting)
+        emptied = []
+        for lease in leases:
+            held = self._held(lease, keep_waiting)
+            if sum(self._rescue(key, seen, keep_waiting, proven=True) for key, seen in held) == len(held):
+                emptied.append(lease)
+        if fetched.is_named(owner) and not self._is_named_by_a_live_lease(owner, leases, keep_waiting):
+            self._put_back(owner, keep_waiting)
+        for lease in emptied:
+            self._release(lease, keep_waiting)
+
+    def _held(self, lease: str, keep_waiting: KeepWaiting) -> list[tuple[str, Seen]]:
+        keys = self._ledger.call(lambda session: session.held(lease), keep_waiting)
+        found = ((key, self._ledger.read(key, keep_waiting)) for key in keys)
+        return [(key, seen) for key, seen in found if seen.lease == lease]
+
+    def _rescue(self, key: str, seen: Seen, keep_waiting: KeepWaiting, *, proven: bool = False) -> bool:
+        """Enqueue one job again. False if it stays under its lease, for another rescuer or for the broker."""
+        holder, message = seen.lease, self._message(seen.entry)
+        if not (message or proven):
+            return False
+        self._journal.send_on(keep_waiting, only=key)
 
         def rule(seen: Seen) -> Entry | None:
-            term = self._lease.live_term()
-            if not term or not seen.entry or seen.lease != holder:
+            if not seen.entry or seen.lease != holder:
                 return None
-            return rules.rescue(seen.entry, term.id, self._lease.ttl)
+            if not message:
+                return seen.entry._replace(queued=True)  # The broker's own copy need not wait for the lease.
+            term = self._lease.live_term()
+            return rules.rescue(seen.entry, term.id, self._lease.ttl) if term else None
 
-        won, seen = self._ledger.update(key, seen, rule, self._keep_waiting)
+        won, seen = self._ledger.update(key, seen, rule, keep_waiting)
+        entry = seen.entry
         # A reply may have been lost and the record changed again. Left under our lease, it needs its copy.
-        if seen.entry and (won or (seen.entry.queued and seen.lease == self._lease.term.id)):
-            self._sender.send_copy(message, self._keep_waiting)
+        if message and entry and (won or (entry.queued and seen.lease == self._lease.term.id)):
+            self._sender.send_copy(message, keep_waiting)
+            about: dict[str, Any] = {"message_id": message.message_id, "actor_name": message.actor_name}
             self._events.emit(
-                "job_rescued",
-                message_id=message.message_id,
-                actor_name=message.actor_name,
-                state=seen.entry.state.label,
-                token=seen.entry.token,
-                stalls=seen.entry.stalls,
+                "job_rescued", state=entry.state.label, token=entry.token, stalls=entry.stalls, **about
             )
-        return math.inf
+        return seen.lease != holder
 
-    def _message(self, entry: Entry) -> Message[Any] | None:
-        """None for a job that has to wait for another rescuer, or for the broker."""
+    def _message(self, entry: Entry | None) -> Message[Any] | None:
         try:
             # Enqueueing can declare a queue, and this worker would then consume jobs that it cannot run.
-            return Message.decode(entry.body) if entry.actor in self._broker.actors else None
+            return Message.decode(entry.body) if entry and entry.actor in self._broker.actors else None
         except Exception:
             return None
+
+    def _is_named_by_a_live_lease(
+        self, owner: Mapping[str, Any], dead: Collection[str], keep_waiting: KeepWaiting
+    ) -> bool:
+        """Whether the worker's id at the broker is in use: by its next lease, or by a forked process."""
+        leases = self._ledger.call(lambda session: session.leases(), keep_waiting)
+        live = (read_owner(each.owner) for each in leases if each.left > 0 and each.id not in dead)
+        return any(other.get("broker") == owner["broker"] for other in live)
+
+    def _put_back(self, owner: Mapping[str, Any], keep_waiting: KeepWaiting) -> None:
+        if count := self._sender.insist(partial(fetched.put_back, self._broker, owner), keep_waiting):
+            logger.info("Put %d messages that a dead worker had fetched back on their queues.", count)
+
+    def _release(self, lease: str, keep_waiting: KeepWaiting) -> None:
+        self._ledger.call(lambda session: session.release_lease(lease), keep_waiting)
 
     def run(self) -> None:
         while not self._closed.is_set():
             if not self._lease.live_term(timeout=0.5):
                 continue
-            wait = self._interval
+            pause = self._lease.ttl / 4
             try:
-                wait = self.scan()
+                pause = self.scan()
             except GaveUp:
                 return
             except Exception:
                 logger.exception("Looking for jobs to rescue failed, and will be tried again.")
-            self._closed.wait(wait / 1000 + 0.01)
+            self._closed.wait(pause / 1000 + 0.01)
 
     def close(self) -> None:
         self._closed.set()

@@ -35,8 +35,8 @@ class Watchdog:
         self._announce = announce
         self._spawn = spawn
         self._claims: dict[Claim, _Watch] = {}
-        #: The deliveries here whose jobs have stalled before, and whether each is a last attempt.
-        self._suspects: dict[str, bool] = {}
+        #: The deliveries here whose jobs have stalled, and whether each is a last attempt and a suspect.
+        self._stalled: dict[str, tuple[bool, bool]] = {}
         self._lock = threading.Lock()
         self._wake = threading.Event()
         self._closed = False
@@ -44,22 +44,22 @@ class Watchdog:
         self._ticked = lease.clock()
         self._lenient_until = -math.inf
 
-    def admit(self, delivery: str, last: bool) -> bool:
-        """A job that has stalled may be what kills workers. A last attempt shares no process with one."""
+    def admit(self, delivery: str, *, last: bool, suspect: bool) -> bool:
+        """Whether a job that has stalled may run here. A suspect and a last attempt never share a process."""
         with self._lock:
-            others = [other_last for other, other_last in self._suspects.items() if other != delivery]
-            if others and (last or any(others)):
+            others = [other for id, other in self._stalled.items() if id != delivery]
+            if any((last and is_suspect) or (suspect and is_last) for is_last, is_suspect in others):
                 return False
-            self._suspects[delivery] = last
+            self._stalled[delivery] = last, suspect
             return True
 
     def watch(self, claim: Claim, about: dict[str, object]) -> None:
         self._claims.setdefault(claim, _Watch(about))
 
     def forget(self, delivery: str, claim: Claim | None) -> None:
-        if delivery in self._suspects:
+        if delivery in self._stalled:
             with self._lock:
-                self._suspects.pop(delivery, None)
+                self._stalled.pop(delivery, None)
         if claim:
             claim.closed = True
             self._claims.pop(claim, None)
@@ -74,9 +74,9 @@ class Watchdog:
             self._lenient_until = now + self._lease.quick_try
         late, self._ticked = now - self._ticked - self._interval, now
         lenient = now < self._lenient_until
-        term = self._lease.live_term()
 
         for claim, watch in list(self._claims.items()):
+            term = claim.lease.live_term()
             adoptable = not (watch.adopting or claim.closed or claim.offline or claim.lost)
             if term and claim.term is not term and adoptable:
                 watch.adopting = True
@@ -94,7 +94,7 @@ class Watchdog:
             elif claim.entry.last and claim.guard.place is Place.INSIDE and not watch.reported:
                 watch.reported = True
                 self._announce("last_attempt_spared", **watch.about)
-        if not term:
+        if not self._lease.live_term():
             self._lease.note_loss("unreachable", late)
 
     def _adopt(self, claim: Claim, watch: _Watch) -> None:

@@ -25,6 +25,8 @@ from .records import Ledger, Seen
 HEADER = b"dramatiq-fence journal 1"
 # The namespace's fingerprint, the record's key, and the run.
 NAME = re.compile(r"([0-9a-f]{8})_([0-9a-f-]{32,36})_([0-9a-f]{16})\.(outcome|partial)")
+#: The folder, inside the journal's, of the files that workers lock while they live.
+WORKERS = "workers"
 #: Seconds after which a file that is still being written has been left by a dead process.
 PARTIAL_LIFE = 600
 
@@ -194,7 +196,8 @@ class Journal:
         for path in paths:
             match = NAME.fullmatch(path.name)
             if not match:
-                self._unreadable(path.name)
+                if path.name != WORKERS:
+                    self._unreadable(path.name)
                 continue
             mark, key, run, _ = match.groups()
             wanted = mark == self._mark and only in ("", key)

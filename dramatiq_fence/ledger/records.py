@@ -79,7 +79,7 @@ class Ledger:
 
     def __init__(self, batcher: Batcher) -> None:
         self._batcher = batcher
-        self.call = batcher.call
+        self.call, self.swap = batcher.call, batcher.swap
 
     def read(self, key: str, keep_waiting: KeepWaiting) -> Seen:
         return Seen.of(self.call(lambda session: session.get(key), keep_waiting))

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 from dramatiq import Actor, MessageProxy
 from dramatiq.middleware import Interrupt
 
-from ..compat import brokers
+from ..compat import brokers, fetched
 from ..compat.consumers import Consumers
-from ..compat.threads import Spawn, in_thread
+from ..compat.threads import Spawn, family, in_thread
 from ..delivery.admission import Admission
 from ..delivery.delivery import Delivery
 from ..delivery.follow_ups import WAIT_FOR_UNKNOWN, FollowUps
@@ -22,15 +22,18 @@ from ..delivery.installation import Installation
 from ..delivery.phases import CutShort, Phase
 from ..lease.announcer import Announcer
 from ..lease.lease import Lease, call_timeout, retry_pause, steady_clock
+from ..lease.lookout import Lookout
+from ..lease.presence import Presence
 from ..lease.renewer import Renewer
-from ..lease.rescue import Absences, Rescuer
+from ..lease.rescue import Rescuer
 from ..lease.sender import Enqueue, Sender
 from ..lease.watchdog import Watchdog
-from ..ledger.batcher import Batcher
+from ..lease.witness import Witness
+from ..ledger.batcher import Batcher, GaveUp
 from ..ledger.journal import Journal
 from ..ledger.records import Ledger
 from ..ledger.waiting import WaitPolicy
-from ..model import identity
+from ..model import identity, rules
 from ..model.ending import Ending
 from ..model.events import Outage, logger
 from .lease_renewal import LeaseRenewal
@@ -69,6 +72,7 @@ class Chain:
         self._installation, self._plain, self._consumers = installation, plain, consumers
         self._wait_for_unknown = wait_for_unknown
         self.closed = threading.Event()
+        self._store_is_slow = False
         settings, events, namespace = installation.settings, installation.events, installation.namespace
         ttl, session = settings.lease_ttl, partial(installation.store.session, namespace)
         timeout = min(max(ttl / 2000, 1), 10)
@@ -78,15 +82,25 @@ class Chain:
         waits = self.waits = WaitPolicy(settings.on_store_error, outage, timeout)
         self.batcher = batcher(session(timeout), outage, retry_pause(ttl))
         ledger = self.ledger = Ledger(self.batcher)
-        journal = self.journal = Journal(installation.journal_folder, namespace, ledger, events, spawn)
-        lease = self.lease = Lease(session(call_timeout(ttl), urgent=True), ttl, outage, announce, clock)
+        folder = installation.journal_folder
+        journal = self.journal = Journal(folder, namespace, ledger, events, spawn)
+
+        def new_lease(ttl: int) -> Lease:
+            return Lease(session(call_timeout(ttl), urgent=True), ttl, outage, announce, clock)
+
+        lease = self.lease = new_lease(ttl)
+        lease.owner |= fetched.name_of(installation.broker)
         sender = self._sender = Sender(plain.enqueue, retry_pause(ttl))
         watchdog = self.watchdog = Watchdog(lease, announce, spawn)
-        absences = Absences(lease)
-        self.rescuer = Rescuer(ledger, lease, absences, journal, sender, events, installation.broker)
-        admission = Admission(ledger, journal, lease, watchdog, absences, consumers, waits)
+        lookout = Lookout(ledger, lease, outage)
+        rescuer = self.rescuer = Rescuer(ledger, lease, lookout, journal, sender, events, installation.broker)
+        presence = Presence(folder, namespace)
+        witness = Witness(presence, lease, rescuer, waits, events, consumers.stop_fetching)
+        admission = Admission(ledger, journal, lease, watchdog, lookout, consumers, waits)
 
-        self.lease_renewal = LeaseRenewal(lease, watchdog, self.rescuer, journal, announce.renewed)
+        self.lease_renewal = LeaseRenewal(
+            lease, new_lease, watchdog, rescuer, presence, witness, journal, announce
+        )
         self._record_check = RecordCheck(admission, journal)
         self._stall_suppression = StallSuppression(self._tell_of_skip, sender, waits)
         self.stages: dict[Phase, Callable[[Delivery], Phase]] = {
@@ -193,6 +207,21 @@ class Chain:
         self._sender.send_once(brokers.unwrap(message), delay=min(self.lease.ttl // 4, 1000))
         return True
 
+    def resends(self, message: MessageProxy) -> bool:
+        """Enqueue a resent dead letter anew. Requeued, RabbitMQ would flag it as if it were a duplicate."""
+        job = brokers.describe(message)
+        if job.redelivered or "eta" in message.options or self._outage.failing or self._store_is_slow:
+            return False
+        try:
+            entry = self.ledger.read(job.key, lambda waited: waited < 0.5).entry
+        except GaveUp:
+            self._store_is_slow = True
+            return False
+        if not (entry and entry.dead_letters and rules.is_resend(entry, job)):
+            return False
+        self._plain.enqueue(message.copy(options={identity.DEFERRALS: 0}))
+        return True
+
     def start(self) -> None:
         """Start the threads that work in the background."""
         installation = self._installation
@@ -203,7 +232,7 @@ class Chain:
         for finding in (*brokers.findings(broker), *installation.settings.findings(broker.actors.values())):
             logger.warning("%s %s", *finding)
         helper = Renewer(installation.store, installation.namespace, self.lease.ttl) if helped else None
-        self.lease_renewal.start(helper)
+        self.lease_renewal.start(helper, family())
 
     def close(self) -> None:
         self.lease_renewal.close(self.waits.until_shutdown)

@@ -7,18 +7,16 @@ message moves its delivery on to the matching phase, and any other call goes thr
 
 from __future__ import annotations
 
-import threading
-import time
 from functools import partial
 from typing import Any
 
-from dramatiq import Actor, Message, MessageProxy, Middleware, Worker
+from dramatiq import Actor, Message, MessageProxy, Middleware
 from dramatiq.middleware import Interrupt, SkipMessage
 
 from ..compat import brokers, hooks
 from ..compat.actors import StandIn
 from ..compat.consumers import Consumers
-from ..compat.threads import in_thread, outlast_interrupts, replace_dead_threads
+from ..compat.threads import outlast_interrupts
 from ..delivery.delivery import CURRENT, Delivery
 from ..delivery.follow_ups import tapped
 from ..delivery.installation import Installation
@@ -29,31 +27,29 @@ from ..lease.sender import Enqueue
 from ..model import identity, options
 from ..model.ending import Ending
 from .chain import Chain, Plain
+from .workers import Workers
 
-#: Seconds between looks for worker threads that have died.
-PATROL = 0.1
 #: The signals that the other middleware do not get for a copy of ours. It would be news of a job sent again.
 HIDDEN = frozenset({"enqueue", "delay_message", "ack", "nack"})
 
 
 class Gate:
-    """Stands in a broker for as long as that lives, and has a chain while any of its workers runs."""
+    """Stands in a broker for as long as that lives."""
 
     def __init__(self, fence: Middleware, installation: Installation) -> None:
         broker = self._broker = installation.broker
         self._fence = fence
         self._installation = installation
-        self.chain: Chain | None = None
         self.plain = Plain(broker.emit_before, broker.emit_after, broker.get_actor, broker.enqueue)
         self.consumers = Consumers(broker, self)
         #: By the `id` of their messages, which cannot be hashed.
         self._deliveries: dict[int, Delivery] = {}
         self._tapped: list[Middleware] = []
         self._senders = {id(broker)}
-        # Workers that are embedded in one process share its lease.
-        self._running: set[Worker] = set()
-        self._stopping: set[Worker] = set()
-        self._lock = threading.Lock()
+        new_chain = partial(Chain, installation, self.plain, self.consumers)
+        self.workers = Workers(new_chain, self.consumers, self._deliveries, self._finish)
+        for actor in list(broker.actors.values()):
+            self.watch_sends_of(actor)
         vars(broker).update(
             emit_before=self.emit_before,
             emit_after=self.emit_after,
@@ -112,7 +108,7 @@ class Gate:
         """Move the message's delivery on, and begin it if need be. None if the message is not fenced."""
         delivery = self._deliveries.get(id(message))
         if delivery is None:
-            chain, plain = self.chain, brokers.unwrap(message)
+            chain, plain = self.workers.chain, brokers.unwrap(message)
             if chain is None or (chosen := self._options(plain)) is None:
                 return None
             self._tap_middleware()
@@ -121,6 +117,10 @@ class Gate:
         CURRENT.set(delivery)
         delivery.advance(until)
         return delivery
+
+    def _finish(self, delivery: Delivery) -> None:
+        self._advance(delivery.message, Phase.CLOSED)
+        self._forget(delivery)
 
     def _forget(self, delivery: Delivery) -> None:
         CURRENT.set(None)
@@ -168,68 +168,14 @@ class Gate:
         return send(message)
 
     def passes_on(self, message: MessageProxy) -> bool:
-        return self.chain is not None and self.chain.passes_on(message)
+        return self.workers.chain is not None and self.workers.chain.passes_on(message)
 
     def replies_for(self, message: MessageProxy) -> bool:
         return id(message) in self._deliveries
 
-    def boot(self, worker: Worker) -> None:
-        with self._lock:
-            for actor in self._broker.actors.values():
-                self.watch_sends_of(actor)
-            if not self.chain:
-                chain = Chain(self._installation, self.plain, self.consumers)
-                try:
-                    chain.start()
-                except BaseException:
-                    chain.close()
-                    raise
-                self.chain = chain
-                in_thread(partial(self._patrol, chain), "patrol")
-            self.chain.waits.stopping = False
-            self._running.add(worker)
-
-    def begin_shutdown(self, worker: Worker) -> None:
-        with self._lock:
-            if self.chain and worker in self._running:
-                self._running.remove(worker)
-                self._stopping.add(worker)
-                self.chain.waits.stopping = not self._running
-
-    def end_shutdown(self, worker: Worker) -> None:
-        with self._lock:
-            self._stopping.discard(worker)
-            chain = None if self._running or self._stopping else self.chain
-            if chain:
-                self.chain = None
-        if chain and self._deliveries:
-            in_thread(partial(self._close_when_idle, chain))
-        elif chain:
-            chain.close()
-
-    def _close_when_idle(self, chain: Chain) -> None:
-        """Renew for as long as any run goes on, past Dramatiq's shutdown timeout too."""
-        left = list(self._deliveries.values())
-        while any(each.phase is not Phase.CLOSED and each.thread.is_alive() for each in left):
-            time.sleep(PATROL)
-        chain.close()
-
-    def _patrol(self, chain: Chain) -> None:
-        """An interrupt that lands in the worker's `finally` ends its thread, with the message unacked."""
-        while not chain.closed.wait(PATROL):
-            with self._lock:
-                for delivery in list(self._deliveries.values()):
-                    if not delivery.thread.is_alive():
-                        workers = [each for each in self._running if delivery.thread in each.workers]
-                        delivery.thread = in_thread(partial(self._finish, delivery, workers))
-                for worker in self._running:
-                    replace_dead_threads(worker)
-
-    def _finish(self, delivery: Delivery, workers: list[Worker]) -> None:
-        self._advance(delivery.message, Phase.CLOSED)
-        self._forget(delivery)
-        for worker in workers:
-            worker.work_queue.task_done()
+    def resends(self, message: MessageProxy) -> bool:
+        chain = self.workers.chain
+        return chain is not None and id(message) not in self._deliveries and chain.resends(message)
 
 
 def _is_hidden(signal: str, args: tuple[Any, ...]) -> bool:

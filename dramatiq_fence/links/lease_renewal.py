@@ -13,11 +13,14 @@ from ..compat.threads import in_thread
 from ..delivery.delivery import CURRENT, Delivery
 from ..delivery.phases import Phase
 from ..errors import SettingError
-from ..lease.guard import Place
+from ..lease.announcer import Announcer
+from ..lease.guard import Place, Stop
 from ..lease.lease import Lease
+from ..lease.presence import Presence
 from ..lease.renewer import Renewer
 from ..lease.rescue import Rescuer
 from ..lease.watchdog import Watchdog
+from ..lease.witness import Witness
 from ..ledger.batcher import GaveUp, KeepWaiting
 from ..ledger.journal import Journal
 from ..ledger.waiting import WAIT_AT_SHUTDOWN
@@ -25,55 +28,71 @@ from ..model.ending import Ending
 
 #: Seconds that a booting worker waits to hear whether the store will have it.
 WAIT_AT_BOOT = 2
+#: The TTL of the lease for runs that are blocked in a hand-over, and milliseconds until one counts as such.
+SHORT_TTL = 4000
+BLOCKED_AFTER = 250
 
 
 class LeaseRenewal:
-    """Renews the lease, interrupts runs when it lapses, and rescues the jobs of workers that lost theirs."""
+    """Renews the lease, stops runs that may not go on under it, and rescues the jobs of dead workers."""
 
     def __init__(
         self,
         lease: Lease,
+        new_lease: Callable[[int], Lease],
         watchdog: Watchdog,
         rescuer: Rescuer,
+        presence: Presence,
+        witness: Witness,
         journal: Journal,
-        on_renewal: Callable[[float], None],
+        announce: Announcer,
     ) -> None:
         self._lease = lease
+        self._new_lease = new_lease
         self._watchdog = watchdog
         self._rescuer = rescuer
+        self._presence = presence
+        self._witness = witness
         self._journal = journal
-        self._on_renewal = on_renewal
+        self._announce = announce
         self._helper: Renewer | None = None
-        self._renewing: threading.Thread | None = None
+        self._short_lease: Lease | None = None
+        self._renewing: list[threading.Thread] = []
         self._closed = threading.Event()
-        #: A claim may have been left as it stood. The lease has to run out, so that it is rescued.
+        #: A claim may have been left as it stood. Its lease has to stay, so that it is rescued.
         self._left_behind = False
 
-    def start(self, helper: Renewer | None) -> None:
+    def start(self, helper: Renewer | None, family: str) -> None:
         """Open the lease and keep renewing it. `helper` renews it too, from another process."""
         if helper:
             self._helper = helper
             self._lease.renewed_elsewhere = helper.last_renewal
-        self._renewing = in_thread(self._keep_renewing, "lease")
+        self._presence.open({**self._lease.owner, "family": family})
+        self._start_renewing(self._lease)
         in_thread(self._watchdog.run, "watchdog")
         in_thread(self._rescuer.run, "rescue")
+        self._witness.start(family)
         self._lease.tried.wait(WAIT_AT_BOOT)
         if refusal := self._lease.refusal:
             raise SettingError(f"store: {refusal}")
 
-    def _keep_renewing(self) -> None:
-        while not self._closed.wait(max(0, self.renew())):
-            pass
-        self._lease.close(release=not self._left_behind)
+    def _start_renewing(self, lease: Lease) -> None:
+        def keep_renewing() -> None:
+            while not self._closed.wait(max(0, self.renew(lease))):
+                pass
+            lease.close(release=not self._left_behind)
 
-    def renew(self) -> float:
+        lease.on_open = self._presence.note
+        self._renewing.append(in_thread(keep_renewing, "lease"))
+
+    def renew(self, lease: Lease) -> float:
         """Try once, and return the seconds until the next try."""
-        pause, took = self._lease.renew()
-        if self._helper:
-            self._helper.report(self._lease.term.id)
+        pause, took = lease.renew()
+        if self._helper and lease is self._lease:
+            self._helper.report(lease.term.id)
         if took is not None:
             self._watchdog.wake()
-            self._on_renewal(took)
+            self._announce.renewed(took)
         return pause
 
     def watch(self, delivery: Delivery) -> None:
@@ -87,8 +106,36 @@ class LeaseRenewal:
             delivery.ending = delivery.ending or Ending()
         else:
             actors.surround_coroutines(_guard_coroutine)
+            delivery.held.pace.mark()
             delivery.ending = guard.call(partial(delivery.actor, *message.args, **message.kwargs))
         return Phase.ENDED if delivery.ending else Phase.STALE
+
+    def hand_over_if_due(self, delivery: Delivery, stopping_for: float) -> None:
+        """Stop a run whose worker was told to stop its `drain_timeout` ago."""
+        claim, overdue = delivery.held, stopping_for - delivery.drain_timeout
+        if not overdue >= 0 or claim.guard.spared:
+            return
+        claim.guard.stop(Stop.HAND_OVER)
+        if overdue >= BLOCKED_AFTER and claim.guard.place is Place.INSIDE and claim.lease.ttl > SHORT_TTL:
+            # It is in a step or a system call, and a SIGKILL is near. Nobody should wait a TTL after that.
+            if not self._short_lease:
+                self._short_lease = self._new_lease(SHORT_TTL)
+                self._start_renewing(self._short_lease)
+            if self._short_lease.live_term():
+                claim.move_to(self._short_lease)
+                self._watchdog.wake()
+
+    def stop_if_hung(self, delivery: Delivery) -> bool:
+        """Stop a run that has passed its `progress_timeout`. True if it has gone on for as long again."""
+        guard, pace, timeout = delivery.held.guard, delivery.held.pace, delivery.progress_timeout
+        if guard.place is not Place.INSIDE or (pace.hung_at is None and pace.idle_for() < timeout):
+            return False
+        if pace.hung_at is None:
+            pace.note_hung()
+            self._announce("job_hung", **delivery.about, detail=f"It made no progress for {timeout} ms.")
+        # A step that is only slow gets some more time, as its answer is paid for.
+        guard.stop(Stop.HUNG, even_in_a_step=pace.idle_for() >= timeout / 2)
+        return pace.idle_for() >= timeout
 
     def release(self, delivery: Delivery) -> None:
         """Stop watching a delivery that will write no more."""
@@ -101,14 +148,17 @@ class LeaseRenewal:
 
     def close(self, keep_waiting: KeepWaiting) -> None:
         """Stop renewing, and give the lease up unless a job still has to be rescued from it."""
+        self._witness.close()
         if self._left_behind and self._lease.live_term():
             with suppress(GaveUp):  # The store is back since a delivery gave up on it.
                 self._journal.send_on(keep_waiting)
         self._closed.set()
         self._rescuer.close()
         self._watchdog.close()
-        if self._renewing:
-            self._renewing.join(WAIT_AT_SHUTDOWN)
+        for thread in self._renewing:
+            thread.join(WAIT_AT_SHUTDOWN)
+        if not self._left_behind:
+            self._presence.close()
         if self._helper:
             self._helper.close()
 

@@ -12,7 +12,7 @@ from ..compat import brokers
 from ..compat.hooks import Hook, Role
 from ..delivery.delivery import Delivery
 from ..delivery.phases import Phase
-from ..lease.guard import Place
+from ..lease.guard import Place, Stop
 from ..lease.sender import Sender
 from ..ledger.waiting import WaitPolicy
 from ..model import rules
@@ -39,7 +39,8 @@ class StallSuppression:
         claim, ending = delivery.held, delivery.ending
         current = claim.seen.entry
         if not ending:
-            delivery.emit("job_interrupted", claim.entry)
+            handed_over = claim.guard.stopping is Stop.HAND_OVER
+            delivery.emit("job_handed_over" if handed_over else "job_interrupted", claim.entry)
         elif current and claim.entry.state not in FINISHED:  # The store refused this run's outcome.
             completed = current.state is State.COMPLETED
             if completed and ending.exception and not ending.skipped:
@@ -84,7 +85,9 @@ class StallSuppression:
         claim = delivery.held
         claim.closed = True
         state = State.WAITING if claim.guard.place is Place.BEFORE else State.INTERRUPTED
-        claim.update(partial(rules.give_up, delivery=claim.id, state=state), self._waits.until_shutdown)
+        handed_over = claim.guard.stopping is Stop.HAND_OVER and not delivery.ending
+        rule = rules.hand_over if handed_over else partial(rules.give_up, state=state)
+        claim.update(partial(rule, delivery=claim.id), self._waits.until_shutdown)
 
     def tell_of_exhaustion(self, delivery: Delivery) -> None:
         """Send `on_retry_exhausted` for a job whose last attempt was lost, as Retries does for a failure."""
@@ -104,4 +107,5 @@ class StallSuppression:
         if entry.state is State.STALLED and delivery.ending:
             # With the exception that the hooks got, so that an error tracker takes the two for one.
             error = delivery.ending.exception
-            delivery.emit("job_stalled", entry, detail=f"{rules.STALLED_TEXT}.", exception=error)
+            limit = next((name for name in ("max_stalls", "max_retries") if name in str(error)), None)
+            delivery.emit("job_stalled", entry, reason=limit, detail=f"{error}.", exception=error)

@@ -13,6 +13,8 @@ logger = logging.getLogger("dramatiq_fence")
 LEVELS = {
     "job_already_completed": logging.INFO,
     "job_deferred": logging.INFO,
+    "job_handed_over": logging.INFO,
+    "job_hung": logging.ERROR,
     "job_interrupted": logging.WARNING,
     "job_lost_lock_after_completion": logging.WARNING,
     "job_lost_lock_record_rejected": logging.WARNING,
@@ -27,6 +29,7 @@ LEVELS = {
     "lease_lost": logging.WARNING,
     "lease_regained": logging.INFO,
     "store_unavailable": logging.WARNING,
+    "worker_died": logging.WARNING,
 }
 LOGGED_LENGTH = 200
 
@@ -107,11 +110,14 @@ class Outage:
         self._lock = threading.Lock()
         #: A read-only or full store fails some activities only. The outage lasts until each has worked again.
         self.failing: set[str] = set()
+        #: How many outages have begun.
+        self.count = 0
 
     def failed(self, activity: str, error: Exception) -> None:
         with self._lock:
             first = not self.failing
             self.failing.add(activity)
+            self.count += first
         if first:
             self._announce("store_unavailable", detail=f"{self._consequence} {str(error)[:500]!r}")
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
@@ -20,6 +21,8 @@ from .events import Finding, Listener
 Duration = int | float | str | timedelta
 
 MIN_LEASE_TTL = 1000
+#: A timeout below this many milliseconds, other than zero, is taken for a mistake of the unit.
+MIN_TIMEOUT = 100
 MAX_DURATION = 100 * 365 * 86_400_000
 WORDS = {
     "true": True,
@@ -48,6 +51,9 @@ class Settings:
     #: True stands for the default folder.
     journal: Path | bool
     namespace: str | None
+    #: Milliseconds, or infinity for none.
+    drain_timeout: float = math.inf
+    progress_timeout: float = math.inf
     #: `record_ttl` was given as a timedelta, so its unit is not in doubt.
     record_ttl_has_unit: bool = field(default=False, compare=False)
 
@@ -111,6 +117,22 @@ def lease_ttl(value: object) -> int:
         hint = f" For {ttl} seconds, pass {ttl * 1000}." if ttl and not isinstance(value, timedelta) else ""
         raise SettingError(f"lease_ttl is in milliseconds and at least {MIN_LEASE_TTL}, not {ttl}.{hint}")
     return ttl
+
+
+def timeout(name: str, value: object) -> float:
+    """Milliseconds, or infinity for none. False turns off, for one actor or message, what is set above it."""
+    word = str(value).strip().lower()
+    if value is None or word in ("", "none", "inf", "infinity", "false", "no", "off", "disabled"):
+        return math.inf
+    milliseconds = duration(name, value)
+    if name == "progress_timeout" and not milliseconds:
+        raise SettingError("progress_timeout is more than zero milliseconds, or None for no limit.")
+    if 0 < milliseconds < MIN_TIMEOUT:
+        raise SettingError(
+            f"{name} is in milliseconds and at least {MIN_TIMEOUT}, not {milliseconds}. "
+            f"For {milliseconds} seconds, pass {milliseconds * 1000}."
+        )
+    return milliseconds
 
 
 def count(name: str, value: object) -> int:
@@ -198,7 +220,13 @@ def _key_of_actor(name: str, value: object) -> object:
 
 
 Readers = Mapping[str, Callable[[str, object], Any]]
-_COMMON: Readers = {"fenced": flag, "max_stalls": count, "record_ttl": duration}
+_COMMON: Readers = {
+    "fenced": flag,
+    "max_stalls": count,
+    "record_ttl": duration,
+    "drain_timeout": timeout,
+    "progress_timeout": timeout,
+}
 OF_MESSAGE: Readers = {**_COMMON, "idempotency_key": _key_of_message}
 OF_ACTOR: Readers = {**_COMMON, "idempotency_key": _key_of_actor}
 
@@ -215,8 +243,9 @@ def read(options: Mapping[str, Any], readers: Readers) -> dict[str, Any]:
 def make_encodable(options: dict[str, Any]) -> None:
     """Check a message's options, and put milliseconds for a timedelta and text for a key, in place."""
     chosen = read(options, OF_MESSAGE)
-    if isinstance(options.get("record_ttl"), timedelta):
-        options["record_ttl"] = chosen["record_ttl"]
+    for name, value in chosen.items():
+        if isinstance(options[name], timedelta):
+            options[name] = value
     if "idempotency_key" in chosen:
         options["idempotency_key"] = chosen["idempotency_key"]
     # The later steps of a pipeline travel inside its first message.

@@ -14,7 +14,7 @@ class State(str, Enum):
     RUNNING = "r"
     #: Its run stopped after LeaseLost.
     INTERRUPTED = "i"
-    #: Claimed and handed back before it started.
+    #: Handed back before it started, or handed over by a worker that was stopping.
     WAITING = "w"
     COMPLETED = "c"
     FAILED = "f"
@@ -87,6 +87,10 @@ class Entry(NamedTuple):
     retrying: bool = False
     #: The nonces of its copies in the dead-letter queue.
     dead_letters: tuple[str, ...] = ()
+    #: How many of its stalls do not count against its limits, because the lost run had made progress.
+    forgiven: int = 0
+    #: The latest run has recorded a new step.
+    progressed: bool = False
 
     body: bytes = b""
     result: bytes = b""

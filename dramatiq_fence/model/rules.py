@@ -16,6 +16,8 @@ DIGEST_LENGTH = 12
 MAX_SETTLED_RESULT = 1024
 #: How many past runs, and how many ids of copies, a record remembers.
 MEMORY = 20
+#: How many of a job's lost runs can be forgiven for their progress.
+MAX_FORGIVEN = 100
 STALLED_TEXT = "job stalled more than allowable limit"
 STALLED_ERROR = {
     "module": "dramatiq_fence.errors",
@@ -110,14 +112,28 @@ def decide(
         return Decision(Action.DEFER)
     if entry.state in FINISHED:
         return Decision(Action.RESUME_FOLLOW_UPS, _held_by(me, job, entry))
-    if entry.state is State.WAITING:
-        return Decision(Action.RUN, _restart(entry, job, policy, me, entry.stalls))
-    end = "interrupted" if entry.state is State.INTERRUPTED else "lost"
-    lost = entry._replace(story=_story(entry, end), stalls=entry.stalls + 1)
-    if entry.last:
-        condemned = lost._replace(state=State.STALLED, error=STALLED_ERROR, marked_failed=True)
-        return Decision(Action.CONDEMN, _held_by(me, job, condemned))
-    return Decision(Action.RUN, _restart(lost, job, policy, me, lost.stalls)._replace(origin=entry.origin))
+    if entry.state is not State.WAITING:
+        limit = _limit_reached(entry, policy)
+        forgiven = entry.progressed and not entry.last and entry.forgiven < MAX_FORGIVEN
+        story = _story(entry, "interrupted" if entry.state is State.INTERRUPTED else "lost")
+        entry = entry._replace(story=story, stalls=entry.stalls + 1, forgiven=entry.forgiven + forgiven)
+        if entry.last:
+            error = {**STALLED_ERROR, "text": f"{STALLED_TEXT}: {limit}"}
+            condemned = entry._replace(state=State.STALLED, error=error, marked_failed=True)
+            return Decision(Action.CONDEMN, _held_by(me, job, condemned))
+    return Decision(Action.RUN, _restart(entry, job, policy, me, entry.stalls)._replace(origin=entry.origin))
+
+
+def _limit_reached(entry: Entry, policy: Policy) -> str:
+    """Which limit made a run its job's last attempt, if it was that."""
+    if policy.max_retries is None or entry.stalls - entry.forgiven >= policy.max_stalls:
+        return f"max_stalls={policy.max_stalls}"
+    return f"max_retries={policy.max_retries}"
+
+
+def is_suspect(entry: Entry) -> bool:
+    """Whether the job's last two runs both stalled. One crash is far more often a host than a poison job."""
+    return entry.stalls > 1 and sum(run.end in ("lost", "interrupted") for run in entry.story[-2:]) == 2
 
 
 def mismatch(entry: Entry, job: Job, clock_tolerance: int) -> str:
@@ -153,19 +169,20 @@ def is_resend(entry: Entry, job: Job) -> bool:
     return not job.nonce or job.nonce in entry.dead_letters
 
 
-def takeover_delay(entry: Entry, *, missing: bool, seen_for: float, in_touch: float) -> float:
-    """Milliseconds until a record may be taken from a lease that has been seen dead for `seen_for`.
+def takeover_delay(entry: Entry, *, missing: bool, dead_for: float, in_reach: float) -> float:
+    """Milliseconds until a record may be taken from a lease that has been dead for `dead_for`.
 
     The holder may be alive. After an outage that hit everybody it gets a TTL to report. If the store's clock
     jumped it finds out at its next renewal. If the lease is missing, it may trust it for a whole TTL yet.
     """
     if entry.last and entry.state is State.RUNNING:
-        return max(entry.ttl - seen_for, 2 * entry.ttl - in_touch)
-    return max(entry.ttl * (1 if missing else 0.4) - seen_for, entry.ttl - in_touch)
+        return max(entry.ttl - dead_for, 2 * entry.ttl - in_reach)
+    return max(entry.ttl * (1 if missing else 0.4) - dead_for, entry.ttl - in_reach)
 
 
-def _start(job: Job, policy: Policy, me: Claimant, stalls: int = 0) -> Entry:
-    out_of_retries = policy.max_retries is not None and job.attempt + stalls >= policy.max_retries
+def _start(job: Job, policy: Policy, me: Claimant, stalls: int = 0, forgiven: int = 0) -> Entry:
+    counted = stalls - forgiven
+    out_of_retries = policy.max_retries is not None and job.attempt + counted >= policy.max_retries
     return Entry(
         State.RUNNING,
         job.actor,
@@ -182,7 +199,8 @@ def _start(job: Job, policy: Policy, me: Claimant, stalls: int = 0) -> Entry:
         ttl=me.ttl,
         worker=me.worker,
         started=me.now,
-        last=stalls >= policy.max_stalls or out_of_retries,
+        last=counted >= policy.max_stalls or out_of_retries,
+        forgiven=forgiven,
         origin=job.copy_id,
         seen=(job.copy_id,),
         record_ttl=policy.record_ttl,
@@ -191,7 +209,7 @@ def _start(job: Job, policy: Policy, me: Claimant, stalls: int = 0) -> Entry:
 
 
 def _restart(entry: Entry, job: Job, policy: Policy, me: Claimant, stalls: int) -> Entry:
-    return _start(job, policy, me, stalls)._replace(
+    return _start(job, policy, me, stalls, min(entry.forgiven, stalls))._replace(
         # A retry carries the arguments as the last run left them. The job is still known by the first ones.
         created=entry.created,
         digest=entry.digest,
@@ -240,6 +258,19 @@ def give_up(entry: Entry, delivery: str, state: State) -> Entry | None:
     if entry.holder != delivery:
         return None
     return entry._replace(state=state if entry.state is State.RUNNING else entry.state, queued=True)
+
+
+def hand_over(entry: Entry, delivery: str) -> Entry | None:
+    """Give up a run for its worker's shutdown. The next run follows as if this one had never begun."""
+    waiting = give_up(entry, delivery, State.WAITING)
+    if waiting and entry.state is State.RUNNING:
+        return waiting._replace(story=_story(entry, "handed over"))
+    return waiting
+
+
+def note_progress(entry: Entry, delivery: str) -> Entry | None:
+    running = owns_run(entry, delivery) and entry.state is State.RUNNING
+    return entry._replace(progressed=True) if running else None
 
 
 def awaits_report(entry: Entry | None, done: Entry) -> bool:
@@ -310,6 +341,7 @@ def settle(
         seen=entry.seen,
         error=entry.error,
         retrying=retrying,
+        forgiven=entry.forgiven if retrying else 0,
         dead_letters=() if dead_letter is None else (dead_letter,),
     )
 

@@ -105,10 +105,14 @@ class Session(ABC):
     def leases(self) -> list[LeaseRow]: ...
 
     @abstractmethod
+    def expired_leases(self) -> tuple[int, list[LeaseRow]]:
+        """The store's clock in milliseconds, and the leases that have expired by it, in one round trip."""
+
+    @abstractmethod
     def holders(self) -> dict[str, int | None]:
         """The leases that hold rows, each with its `lease_left`. The cost does not grow with history.
 
-        Beyond 16 holders a store may return a random part: a fleet that large has as many rescuers.
+        Beyond 16 holders a store may return a random part, so the caller asks again from time to time.
         """
 
     @abstractmethod

@@ -109,6 +109,9 @@ class _MemorySession(Session):
         with self._lock:
             return [LeaseRow(lease, end - self._now(), owner) for lease, (end, owner) in self._leases.items()]
 
+    def expired_leases(self) -> tuple[int, list[LeaseRow]]:
+        return self._now(), [lease for lease in self.leases() if lease.left <= 0]
+
     def holders(self) -> dict[str, int | None]:
         return {row.lease: self.lease_left(row.lease) for _, row in self.scan() if row.lease}
 

@@ -140,6 +140,11 @@ class _PostgresSession(Session):
         rows = self._run("leases")
         return [LeaseRow(lease.decode(), integer(left), owner.decode()) for lease, left, owner in rows]
 
+    def expired_leases(self) -> tuple[int, list[LeaseRow]]:
+        rows = self._run("expired_leases")
+        leases = [LeaseRow(id.decode(), integer(left), owner.decode()) for _, id, left, owner in rows if id]
+        return integer(rows[0][0]), leases
+
     def holders(self) -> dict[str, int | None]:
         return {
             lease.decode(): None if left is None else integer(left) for lease, left in self._run("holders")

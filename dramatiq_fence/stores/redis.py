@@ -287,6 +287,10 @@ class _RedisSession(Session):
             found |= {lease: LeaseRow(_text(lease), left, _text(owner)) for lease, left, owner in page}
         return list(found.values())
 
+    def expired_leases(self) -> tuple[int, list[LeaseRow]]:
+        now, leases = self._lease("expired")
+        return now, [LeaseRow(_text(lease), left, _text(owner)) for lease, left, owner in leases]
+
     def holders(self) -> dict[str, int | None]:
         return self._by_shard_if_need_be(self._holders)
 

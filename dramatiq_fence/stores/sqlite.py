@@ -250,6 +250,13 @@ class _SQLiteSession(Session):
         rows = self._rows(f"SELECT id, expires - {NOW}, owner FROM fence_leases WHERE namespace = ?")
         return [LeaseRow(*row) for row in rows]
 
+    def expired_leases(self) -> tuple[int, list[LeaseRow]]:
+        rows = self._rows(f"""
+            SELECT now, id, expires - now, owner
+            FROM (SELECT {NOW} AS now) LEFT JOIN fence_leases ON namespace = ? AND expires <= now
+        """)
+        return rows[0][0], [LeaseRow(*row[1:]) for row in rows if row[1]]
+
     def holders(self) -> dict[str, int | None]:
         sql = f"""
             SELECT lease, (SELECT expires - {NOW} FROM fence_leases WHERE namespace = ?1 AND id = h.lease)

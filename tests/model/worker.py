@@ -19,6 +19,7 @@ from dramatiq_fence import Fence, LeaseLost, current_attempt
 from dramatiq_fence.errors import StoreError
 from dramatiq_fence.ledger.batcher import TICK, Batcher, GaveUp, Ticket
 from dramatiq_fence.links.chain import Chain
+from dramatiq_fence.model import watch
 from dramatiq_fence.stores.base import Write
 from dramatiq_fence.stores.memory import MemoryStore
 
@@ -51,7 +52,7 @@ class _Batcher(Batcher):
 
     def _wait(self, ticket, patience):
         worker, started = getcurrent().process, TIME.monotonic()
-        name = "write" if isinstance(ticket.work, Write) else "read"
+        name = "write" if isinstance(ticket.work, Write) and ticket.work.key != watch.KEY else "read"
         while True:
             pause(name if worker.reaches("store") else "blocked")
             if worker.reaches("store"):
@@ -149,7 +150,7 @@ class Worker:
         self.broker.add_middleware(fence)
         gate = fence._gate_for(self.broker)
         parts = {"clock": world.clock, "spawn": self.spawn, "batcher": _Batcher}
-        self.chain = gate.chain = Chain(fence._site, gate.plain, gate.consumers, **parts)
+        self.chain = gate.workers.chain = Chain(fence._site, gate.plain, gate.consumers, **parts)
         self.chain.watchdog.wake = partial(setattr, self, "woken", True)
         self.keep_time()
         self.spawn(self._rescue, background=True)
@@ -182,7 +183,7 @@ class Worker:
         """What the renewal thread and the watchdog do at this moment."""
         if self.chain and self.is_running:
             while self._renews <= self.world.now:
-                self._renews = self.world.now + 1000 * self.chain.lease_renewal.renew()
+                self._renews = self.world.now + 1000 * self.chain.lease_renewal.renew(self.chain.lease)
             self.woken = False
             self.chain.watchdog.tick()
 

@@ -166,7 +166,7 @@ class World:
                 copy.holder = None
             self._run_out()
         if self.store.holders():
-            raise Broken(f"{CRASHES_END}: a record is stranded under a live lease: {list(self.store.scan())}")
+            raise Broken(f"{CRASHES_END}: a record is stranded under a live lease: {self._unsettled()}")
         self.history.check_end(self.server.dead_letters)
         self.history.check()
 
@@ -175,7 +175,10 @@ class World:
         self.history.check()
         if not self.is_idle:
             stuck = [thread.point for thread in self.threads if not thread.background]
-            raise Broken(f"{CRASHES_END}: no end, with threads at {stuck} and {list(self.store.scan())}")
+            raise Broken(f"{CRASHES_END}: no end, with threads at {stuck} and {self._unsettled()}")
+
+    def _unsettled(self):
+        return [(row, self.store.lease_left(row.lease)) for _, row in self.store.scan() if row.lease]
 
     def _step(self):
         for worker in self.workers:

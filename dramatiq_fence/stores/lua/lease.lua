@@ -9,6 +9,15 @@ local function release(id)
   redis.call("HDEL", owners, id)
 end
 
+-- From ids that are each followed by an expiry.
+local function described(scored)
+  local leases = {}
+  for i = 1, #scored, 2 do
+    leases[#leases + 1] = {scored[i], scored[i + 1] - now, redis.call("HGET", owners, scored[i]) or ""}
+  end
+  return leases
+end
+
 if operation == "open" then -- lease, TTL, owner, how long to remember expired leases
   redis.call("ZADD", expiries, "NX", now + ARGV[3], lease)
   redis.call("HSET", owners, lease, ARGV[4])
@@ -31,10 +40,8 @@ elseif operation == "left" then -- leases; "" stands for a missing one
   return left
 elseif operation == "list" then -- a ZSCAN cursor
   local cursor, page = unpack(redis.call("ZSCAN", expiries, ARGV[2], "COUNT", 500))
-  local leases = {}
-  for i = 1, #page, 2 do
-    leases[#leases + 1] = {page[i], page[i + 1] - now, redis.call("HGET", owners, page[i]) or ""}
-  end
-  return {cursor, leases}
+  return {cursor, described(page)}
+elseif operation == "expired" then
+  return {now, described(redis.call("ZRANGEBYSCORE", expiries, 0, now, "WITHSCORES"))}
 end
 return 1

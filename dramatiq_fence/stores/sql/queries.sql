@@ -106,6 +106,12 @@ FROM {schema}.leases WHERE namespace = $1 AND id = $2
 SELECT id, ceil(extract(epoch FROM expires - statement_timestamp()) * 1000)::bigint, owner
 FROM {schema}.leases WHERE namespace = $1
 
+-- name: expired_leases
+-- One row at least, for the clock.
+SELECT floor(extract(epoch FROM statement_timestamp()) * 1000)::bigint,
+       id, ceil(extract(epoch FROM expires - statement_timestamp()) * 1000)::bigint, owner
+FROM (SELECT) AS clock LEFT JOIN {schema}.leases ON namespace = $1 AND expires <= statement_timestamp()
+
 -- name: holders
 -- Hops through the index of held rows from one lease to the next.
 WITH RECURSIVE holder (id) AS (

@@ -1,0 +1,61 @@
+"""The messages that a Redis broker has down as one worker's: what it runs, has prefetched, and holds delayed.
+
+Dramatiq puts a dead worker's back only in its maintenance, which a quiet queue may wait many minutes for.
+"""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from dramatiq.common import dq_name
+
+from .brokers import is_redis
+
+PER_CALL = 1000
+# To the head of the queue, where they were when they were fetched.
+PUT_BACK = """
+local ids = redis.call("SRANDMEMBER", KEYS[1], ARGV[1])
+for _, id in ipairs(ids) do
+  if redis.call("HEXISTS", KEYS[2], id) == 1 then redis.call("LPUSH", KEYS[3], id) end
+  redis.call("SREM", KEYS[1], id)
+end
+return #ids
+"""
+
+
+def fetched_key(broker: Any, queue_name: str, worker_id: str = "") -> str:
+    """The set of the messages that Redis has down as a worker's, by default this process's."""
+    return f"{broker.namespace}:__acks__.{worker_id or broker.broker_id}.{queue_name}"
+
+
+def name_of(broker: Any) -> dict[str, Any]:
+    """What a worker says beside its lease, so that others can find what it has fetched."""
+    if not (is_redis(broker) and hasattr(broker, "broker_id")):
+        return {}
+    return {"broker": broker.broker_id, "queues": sorted(broker.get_declared_queues())}
+
+
+def is_named(owner: Mapping[str, Any]) -> bool:
+    return bool(owner.get("broker")) and isinstance(owner.get("queues"), list)
+
+
+def silent_for(broker: Any, owner: Mapping[str, Any]) -> float:
+    """Milliseconds since the worker last called the broker. Like Dramatiq, it compares two hosts' clocks."""
+    beat = is_redis(broker) and broker.client.zscore(f"{broker.namespace}:__heartbeats__", owner["broker"])
+    return time.time() * 1000 - float(beat) if beat else math.inf
+
+
+def put_back(broker: Any, owner: Mapping[str, Any]) -> int:
+    """Put all that a dead worker had fetched back on its queues. Returns how many messages that was."""
+    if not is_redis(broker):
+        return 0
+    total, queues = 0, {*map(str, owner["queues"]), *broker.get_declared_queues()}
+    for name in (*queues, *map(dq_name, queues)):
+        queue = f"{broker.namespace}:{name}"
+        keys = fetched_key(broker, name, owner["broker"]), f"{queue}.msgs", queue
+        while count := broker.client.eval(PUT_BACK, len(keys), *keys, PER_CALL):
+            total += count
+    return total

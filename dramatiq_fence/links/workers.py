@@ -1,0 +1,133 @@
+"""The workers of one process: their boot, their shutdown, and a patrol over their threads in between."""
+
+from __future__ import annotations
+
+import math
+import os
+import threading
+import time
+from collections.abc import Callable, Mapping
+from functools import partial
+
+from dramatiq import Worker
+
+from ..compat import threads
+from ..compat.consumers import Consumers
+from ..compat.threads import in_thread
+from ..delivery.delivery import Delivery
+from ..delivery.phases import Phase
+from ..model.events import logger
+from .chain import Chain
+
+#: Seconds between two rounds of the patrol.
+PATROL = 0.1
+#: The exit code of a process that ends itself over a hung run: EX_SOFTWARE.
+HUNG_EXIT_CODE = 70
+#: Seconds that such a process gives its consumers to send their last acks. They sleep for up to one.
+LAST_ACKS = 1.5
+
+
+class Workers:
+    """Has a chain for as long as any worker runs. Workers that are embedded in one process share it."""
+
+    chain: Chain | None = None
+
+    def __init__(
+        self,
+        new_chain: Callable[[], Chain],
+        consumers: Consumers,
+        deliveries: Mapping[int, Delivery],
+        finish: Callable[[Delivery], None],
+    ) -> None:
+        self._new_chain = new_chain
+        self._consumers = consumers
+        self._deliveries = deliveries
+        self._finish = finish
+        #: Each worker, with when it was told to stop. Infinity if it has not been.
+        self._told_to_stop: dict[Worker, float] = {}
+        self._hung: set[Delivery] = set()
+        self._lock = threading.Lock()
+
+    def boot(self, worker: Worker) -> None:
+        with self._lock:
+            if not self.chain:
+                chain = self._new_chain()
+                try:
+                    chain.start()
+                except BaseException:
+                    chain.close()
+                    raise
+                self.chain = chain
+                in_thread(partial(self._patrol, chain), "patrol")
+            self.chain.waits.stopping = False
+            self._told_to_stop[worker] = math.inf
+
+    def begin_shutdown(self, worker: Worker) -> None:
+        with self._lock:
+            if self.chain and self._told_to_stop.get(worker) == math.inf:
+                self._told_to_stop[worker] = time.monotonic()
+                self.chain.waits.stopping = math.inf not in self._told_to_stop.values()
+                self._consumers.stop_fetching(worker)
+
+    def end_shutdown(self, worker: Worker) -> None:
+        with self._lock:
+            self._told_to_stop.pop(worker, None)
+            chain = None if self._told_to_stop else self.chain
+            if chain:
+                self.chain = None
+        if chain and self._deliveries:
+            in_thread(partial(self._close_when_idle, chain))
+        elif chain:
+            chain.close()
+
+    def _close_when_idle(self, chain: Chain) -> None:
+        """Renew for as long as any run goes on, past Dramatiq's shutdown timeout too."""
+        left = list(self._deliveries.values())
+        while any(each.phase is not Phase.CLOSED and each.thread.is_alive() for each in left):
+            time.sleep(PATROL)
+        chain.close()
+
+    def _patrol(self, chain: Chain) -> None:
+        while not chain.closed.wait(PATROL):
+            try:
+                with self._lock:
+                    for worker, told_at in self._told_to_stop.items():
+                        self._look_after(chain, worker, (time.monotonic() - told_at) * 1000)
+            except Exception:  # Without this thread no run would be handed over.
+                logger.exception("The patrol failed, and tries again.")
+
+    def _look_after(self, chain: Chain, worker: Worker, stopping_for: float) -> None:
+        its_threads, dead = set(worker.workers), threads.dead_threads(worker)
+        for delivery in list(self._deliveries.values()):
+            if delivery.thread in dead:
+                # An interrupt that lands in the worker's `finally` ends its thread, with the message unacked.
+                delivery.thread = in_thread(partial(self._finish_for, worker, delivery))
+            elif delivery.thread in its_threads and delivery.phase is Phase.RUNNING:
+                chain.lease_renewal.hand_over_if_due(delivery, stopping_for)
+                if chain.lease_renewal.stop_if_hung(delivery) and delivery not in self._hung:
+                    if not self._hung:
+                        in_thread(partial(self._exit, list(self._told_to_stop)))
+                    self._hung.add(delivery)
+        if stopping_for < 0:
+            threads.replace(worker, dead)
+
+    def _finish_for(self, worker: Worker, delivery: Delivery) -> None:
+        self._finish(delivery)
+        worker.work_queue.task_done()
+
+    def _exit(self, workers: list[Worker]) -> None:
+        """End the process once its other jobs have left, as nothing else can stop a run that is hung."""
+        try:
+            logger.critical("A hung run has not left its actor. This worker stops, so that it can run again.")
+            for worker in workers:
+                in_thread(partial(worker.stop, timeout=2**31))
+            while True:
+                time.sleep(PATROL)
+                hung = {each.thread for each in self._hung.copy() if each.phase is Phase.RUNNING}
+                if all(
+                    thread in hung or not thread.is_alive() for each in workers for thread in each.workers
+                ):
+                    break
+            time.sleep(LAST_ACKS)
+        finally:
+            os._exit(HUNG_EXIT_CODE)

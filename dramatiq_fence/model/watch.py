@@ -1,0 +1,69 @@
+"""The watch: one row in which the fleet keeps the clocks that a takeover has to wait for.
+
+A worker that has just booted reads them there, and does not start them again. The row expires unless
+somebody rewrites it, so a gap in which no worker reached the store starts every clock anew.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from . import rules
+from .record import Entry
+
+KEY = "w.watch"
+FORMAT = b"1w"
+
+
+class Absence(NamedTuple):
+    """A lease that is not live."""
+
+    lease: str
+    #: When it expired or, if it is missing, when that was noticed.
+    since: int
+    missing: bool = False
+    #: What its worker said of itself.
+    owner: Mapping[str, Any] = {}
+
+
+class Watch(NamedTuple):
+    """The row's content. Its times are milliseconds on the store's clock."""
+
+    #: Since when the fleet has been reaching the store without a gap. Zero until a second write shows it.
+    in_reach_since: int = 0
+    #: When the lookout last looked for expired leases, and for missing ones.
+    looked: int = 0
+    swept: int = 0
+    #: The missing leases that hold records, each with when that was noticed.
+    missing: Mapping[str, int] = {}
+    #: The dead leases that hold jobs whose actors a lookout did not have. Every worker looks at these.
+    wanted: Sequence[str] = ()
+
+    def takeover_delay(self, entry: Entry, absence: Absence, now: int) -> float:
+        """Milliseconds until a record under the absent lease may be taken over. Only time in reach counts."""
+        in_reach = max(0, now - self.in_reach_since) if self.in_reach_since else 0
+        dead_for = min(max(0, now - absence.since), in_reach)
+        return rules.takeover_delay(entry, missing=absence.missing, dead_for=dead_for, in_reach=in_reach)
+
+    def encode(self) -> bytes:
+        return FORMAT + json.dumps(self, separators=(",", ":")).encode()
+
+    @classmethod
+    def decode(cls, data: bytes) -> Watch:
+        """A row that cannot be read counts as a new one."""
+        with suppress(ValueError, TypeError, AttributeError):
+            if data.startswith(FORMAT):
+                since, looked, swept, missing, wanted, *_ = json.loads(data[len(FORMAT) :])
+                noticed = {lease: int(at) for lease, at in missing.items()}
+                return cls(int(since), int(looked), int(swept), noticed, [str(lease) for lease in wanted])
+        return cls()
+
+
+def read_owner(text: str) -> dict[str, Any]:
+    """What a worker wrote of itself beside its lease, or nothing if that cannot be read."""
+    with suppress(ValueError, TypeError):
+        return dict(json.loads(text))
+    return {}
