@@ -141,12 +141,38 @@ def test_late_news_of_an_adoption_does_not_replace_the_outcome(process):
     assert claim.entry.state is State.FAILED
 
 
-def test_a_last_attempt_shares_its_process_with_no_other_job_that_stalled(process):
-    admit = process.watchdog.admit
-    assert [admit("a", False), admit("b", False), admit("c", True)] == [True, True, False]
-    for delivery in "ab":
-        process.watchdog.forget(delivery, None)
-    assert [admit("c", True), admit("a", False), admit("d", True)] == [True, False, False]
+@pytest.mark.parametrize(
+    ("here", "comes", "admitted"),
+    [
+        ("last", "last", True),
+        ("suspect", "suspect", True),
+        ("suspect", "neither", True),
+        ("last", "suspect", False),
+        ("suspect", "last", False),
+        ("last suspect", "last suspect", False),
+    ],
+)
+def test_a_last_attempt_shares_its_process_with_no_suspect(process, here, comes, admitted):
+    def admit(delivery, kind):
+        return process.watchdog.admit(delivery, last="last" in kind, suspect="suspect" in kind)
+
+    assert (admit("a", here), admit("b", comes)) == (True, admitted)
+    process.watchdog.forget("a", None)
+    assert admit("b", comes)
+
+
+def test_a_claim_that_moves_to_a_shorter_lease_trusts_the_longer_one_no_more(process):
+    claim, longer = process.claim(), process.lease.term
+    shorter = Lease(process, 4000, Outage(process.announce, ""), process.announce, lambda: process.now)
+    shorter.renew()
+    claim.move_to(shorter)
+    claim.note(claim.seen, longer)  # The reply to a write that was on its way.
+    assert not claim.covered
+    process.wait(0.25)
+    record = Seen.of(process.store.get("key")).entry
+    assert (claim.covered, record.lease, record.ttl) == (True, shorter.term.id, 4000)
+    process.wait(3.5)
+    assert not claim.covered
 
 
 def test_a_starved_renewal_is_named_though_it_has_begun_again(process):

@@ -80,6 +80,11 @@ GOLDEN = {
         b'1["s","charge",1700000000000,"0123456789ab",2,"",0,0,[],"","","","R","",0,"",0,false,'
         b'false,"",[],5000,null,false,true,false,false,["","a.b"]]\n2\n{}',
     ),
+    "with progress": (
+        HELD._replace(stalls=2, forgiven=1, progressed=True),
+        b'1["r","charge",1700000000000,"0123456789ab",2,"",0,2,[],"","","L","R","H",60000,"w:1",'
+        b'17,false,false,"O",["S"],5000,null,false,false,false,false,[],1,true]',
+    ),
     "pointer from an id": (
         Pointer(ID),
         b'1>["7f3c2a10-5b1e-4c8d-9a6f-0123456789ab",""]',
@@ -110,8 +115,8 @@ def test_golden_records_have_every_state_and_field():
 
 
 def test_fields_that_a_later_release_adds_are_ignored():
-    record, data = GOLDEN["stalled"]
-    assert decode(data.replace(b"]]\n", b'],"new",{"newer":1}]\n')) == record
+    record, data = GOLDEN["with progress"]
+    assert decode(data[:-1] + b',"new",{"newer":1}]') == record
 
 
 @pytest.mark.parametrize(
@@ -168,6 +173,7 @@ def test_record_survives_a_round_trip(entry):
     if entry.state is State.COMPLETED and not (entry.lease or entry.dead_letters):
         # A settled completion leaves out what only a later write would need.
         unused = ("record_ttl", "error", "skipped", "marked_failed", "counted", "retrying")
+        unused += ("forgiven", "progressed")
         assert decode(encode(entry)) == entry._replace(**{name: getattr(JOB, name) for name in unused})
     else:
         assert decode(encode(entry)) == entry

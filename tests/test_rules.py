@@ -113,10 +113,81 @@ def test_lost_last_attempt_is_condemned():
     action, after, _ = decide(LAST, **GONE)
     assert (action, after.state, after.marked_failed) == (Action.CONDEMN, State.STALLED, True)
     assert (after.token, after.stalls, after.run, after.holder) == (1, 1, "first", "second")
-    assert (after.error["type"], after.error["text"]) == (
-        "JobStalled",
-        "job stalled more than allowable limit",
-    )
+    assert after.error["type"] == "JobStalled"
+
+
+@pytest.mark.parametrize(
+    ("limits", "named"),
+    [
+        ({"max_retries": 0}, "max_retries=0"),
+        ({"max_stalls": 0}, "max_stalls=0"),
+        ({"max_stalls": 0, "max_retries": None}, "max_stalls=0"),
+    ],
+)
+def test_the_report_of_a_stall_names_the_limit(limits, named):
+    after = rules.decide(claimed(**limits), COPY, POLICY._replace(**limits), SECOND, **GONE).entry
+    assert after.error["text"] == f"job stalled more than allowable limit: {named}"
+
+
+def lose_runs(policy, progress):
+    """The record after each of a job's runs is lost, until the job fails. `progress` says which made any."""
+    entry, records = rules.decide(None, JOB, policy, FIRST).entry, []
+    while entry.state is State.RUNNING:
+        entry = rules.note_progress(entry, entry.run) if progress(entry.token) else entry
+        entry = rules.decide(entry, COPY, policy, SECOND._replace(id=f"run {entry.token}"), **GONE).entry
+        records.append(entry)
+    return records
+
+
+@pytest.mark.parametrize("limit", [{"max_stalls": 2}, {"max_retries": 2}])
+@pytest.mark.parametrize(
+    ("progress", "runs"),
+    [(lambda run: False, 3), (lambda run: run <= 10, 13), (lambda run: run == 3, 3), (lambda run: True, 103)],
+    ids=["never", "ten times", "only on the last attempt", "always"],
+)
+def test_a_lost_run_that_made_progress_is_forgiven_up_to_a_ceiling(limit, progress, runs):
+    records = lose_runs(POLICY._replace(**limit), progress)
+    assert [entry.stalls for entry in records] == list(range(1, runs + 1))
+
+
+def test_forgiven_stalls_outlast_a_retry_but_not_a_resend():
+    failed = FAILED._replace(stalls=5, forgiven=5)
+    retry = decide(rules.settle(failed, "first", retrying=True), RETRY).entry
+    resent = decide(rules.settle(failed, "first", dead_letter=""), JOB._replace(copy_id="resent")).entry
+    assert [(each.stalls, each.forgiven, each.last) for each in (retry, resent)] == [
+        (5, 5, False),
+        (0, 0, False),
+    ]
+
+
+def test_a_job_is_a_suspect_after_two_stalls_in_a_row():
+    once, twice, *_ = lose_runs(POLICY, lambda run: False)
+    handed_over = decide(rules.hand_over(once, once.holder)).entry
+    not_in_a_row = rules.decide(handed_over, COPY, POLICY, FIRST, **GONE).entry
+    assert [rules.is_suspect(entry) for entry in (once, twice, not_in_a_row)] == [False, True, False]
+
+
+def test_a_hand_over_costs_no_stall_and_keeps_the_identities_of_what_the_job_sends():
+    after = decide(rules.hand_over(RUNNING, "first")).entry
+    assert (after.token, after.stalls, after.origin) == (2, 0, RUNNING.origin)
+    assert [run.end for run in after.story] == ["handed over"]
+    assert rules.hand_over(COMPLETED, "first").state is State.COMPLETED
+
+
+@pytest.mark.parametrize(
+    ("claimed_as", "sending", "action"),
+    [
+        ("@one", "@two", Action.RUN),
+        ("@", "@two", Action.RUN),
+        ("@one", "@one", Action.DEAD_LETTER),
+        ("@one", "@", Action.DEAD_LETTER),
+        pytest.param("", "@two", Action.DEAD_LETTER, id="written by an earlier release"),
+    ],
+)
+def test_a_flagged_delivery_is_a_resend_only_if_its_sending_is_known_to_be_new(claimed_as, sending, action):
+    running = claimed(JOB._replace(copy_id="", sending=claimed_as))
+    dead = rules.settle(rules.finish(running, ended(running, State.FAILED)), "first", dead_letter="")
+    assert decide(dead, JOB._replace(copy_id="", sending=sending, redelivered=True)).action is action
 
 
 @pytest.mark.parametrize(

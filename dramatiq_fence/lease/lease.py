@@ -82,7 +82,7 @@ class Lease:
         self._lost = False
         self._faults = 0
         self._overslept = 0.0
-        self._due = math.inf
+        self._due = self._in_touch_since = math.inf
 
     def covers(self, term: Term) -> bool:
         """Whether nobody can have taken over what is held under this term."""
@@ -103,17 +103,24 @@ class Lease:
             self._changed.wait_for(self.live_term, timeout)
         return self.live_term()
 
+    def in_touch(self) -> float:
+        """For how many milliseconds the store has been answering this process without a break."""
+        return max(0, self.clock() - self._in_touch_since) * 1000 if self.live_term() else 0
+
     def renew(self) -> tuple[float, float | None]:
         """Try once to renew, or to open a new lease.
 
         Returns the seconds until the next try, and the milliseconds that this one took, or None if it failed.
         """
         sent, term = self.clock(), self.term
+        if not self.covers(term):
+            self._in_touch_since = math.inf
         self._overslept = max(self._overslept, sent - self._due)
         self._due = math.inf
         try:
             if not term.expired and not self._session.renew_lease(term.id, self.ttl):
                 term.expired = True
+                self._in_touch_since = math.inf
                 self.note_loss("expired")
             if term.expired:
                 term = Term(random_hex(LEASE_ID_LENGTH), self.ttl)
@@ -126,6 +133,7 @@ class Lease:
         with self._changed:
             term.deadline = sent + TRUSTED * self.ttl / 1000
             self.term = term
+            self._in_touch_since = min(self._in_touch_since, self.clock())
             regained, self._lost = self._lost, False
             self._changed.notify_all()
         if regained:
@@ -139,6 +147,7 @@ class Lease:
         self.refusal = error if isinstance(error, IncompatibleStore) else None
         if self._faults == 1:
             return 0  # Often just a connection that went stale.
+        self._in_touch_since = math.inf
         self._outage.failed("lease", error)
         self.tried.set()
         return retry_pause(self.ttl)

@@ -17,9 +17,9 @@ from ..ledger.records import Ledger, Seen
 from ..model import rules
 from ..model.events import Events, logger
 from ..model.record import Entry, State
-from ..model.watch import Absence, read_owner
+from ..model.watch import Absence, Sighting, read_owner
 from .lease import Lease
-from .lookout import Lookout, Sighting
+from .lookout import Lookout
 from .sender import Sender
 
 #: The fewest milliseconds of silence at the broker after which a worker's fetched messages are put back.
@@ -54,7 +54,7 @@ class Rescuer:
     def scan(self) -> float:
         """Rescue what is due from leases that are dead by the clock. Returns the milliseconds to pause."""
         self._journal.send_on(self._until_closed)
-        sighting = self._lookout.look(self._until_closed)
+        sighting, until_next_look = self._lookout.look(self._until_closed)
         due, self._due = self._due, {}
         for absence in sighting.absences:
             if absence.lease != self._lease.term.id:
@@ -63,12 +63,12 @@ class Rescuer:
                     due[absence.lease] = self._lease.clock() + pause / 1000
                 self._due[absence.lease] = due[absence.lease]
         return max(
-            0, min([sighting.pause, *((at - self._lease.clock()) * 1000 for at in self._due.values())])
+            0, min([until_next_look, *((at - self._lease.clock()) * 1000 for at in self._due.values())])
         )
 
     def _attend(self, absence: Absence, sighting: Sighting) -> float:
         """Do what is due for one dead lease. Returns the milliseconds until more may be."""
-        delay_of = partial(sighting.watch.takeover_delay, absence=absence, now=sighting.now)
+        delay_of = partial(sighting.takeover_delay, absence=absence)
         delays = []
         for key, seen in self._held(absence.lease, self._until_closed):
             if seen.entry and seen.entry.body and seen.entry.actor not in self._broker.actors:
@@ -92,7 +92,7 @@ class Rescuer:
                     self._put_back(absence.owner, self._until_closed)
         if not delays:
             self._release(absence.lease, self._until_closed)
-            self._lookout.cleared.add(absence.lease)
+            self._lookout.forget(absence.lease)
         return min(delays, default=math.inf)
 
     def rescue_from(

@@ -42,11 +42,11 @@ class Watch(NamedTuple):
     #: The dead leases that hold jobs whose actors a lookout did not have. Every worker looks at these.
     wanted: Sequence[str] = ()
 
-    def takeover_delay(self, entry: Entry, absence: Absence, now: int) -> float:
-        """Milliseconds until a record under the absent lease may be taken over. Only time in reach counts."""
-        in_reach = max(0, now - self.in_reach_since) if self.in_reach_since else 0
-        dead_for = min(max(0, now - absence.since), in_reach)
-        return rules.takeover_delay(entry, missing=absence.missing, dead_for=dead_for, in_reach=in_reach)
+    def complete(self, sighting: Sighting) -> Sighting:
+        """Add what the fleet knows to what one worker saw. The watch has to be read after that look."""
+        in_reach = sighting.now - self.in_reach_since if self.in_reach_since else 0
+        missing = [Absence(lease, at, missing=True) for lease, at in self.missing.items()]
+        return Sighting([*sighting.absences, *missing], sighting.now, max(in_reach, sighting.in_reach))
 
     def encode(self) -> bytes:
         return FORMAT + json.dumps(self, separators=(",", ":")).encode()
@@ -60,6 +60,20 @@ class Watch(NamedTuple):
                 noticed = {lease: int(at) for lease, at in missing.items()}
                 return cls(int(since), int(looked), int(swept), noticed, [str(lease) for lease in wanted])
         return cls()
+
+
+class Sighting(NamedTuple):
+    """The dead leases that one look found, at the time `now` on the store's clock."""
+
+    absences: Sequence[Absence] = ()
+    now: int = 0
+    #: For how many milliseconds the store had been in reach by then, without a gap.
+    in_reach: float = 0
+
+    def takeover_delay(self, entry: Entry, absence: Absence) -> float:
+        """Milliseconds until a record under the absent lease may be taken over. Only time in reach counts."""
+        dead_for = min(max(0, self.now - absence.since), self.in_reach)
+        return rules.takeover_delay(entry, missing=absence.missing, dead_for=dead_for, in_reach=self.in_reach)
 
 
 def read_owner(text: str) -> dict[str, Any]:

@@ -213,5 +213,5 @@ def test_steps_cost_in_proportion_and_a_job_without_them_takes_three_writes(app,
         calls.clear()
         harness.run(actor.message(count))
         cost[count] = (len(calls), sum(calls))
-    assert [cost[count][0] for count in cost] == [3, 204, 2004]
+    assert [cost[count][0] for count in cost] == [3, 205, 2005]
     assert cost[1000][1] <= 10 * cost[100][1]

@@ -35,6 +35,9 @@ class Plan(NamedTuple):
     follow_ups: bool
     backoff: int = 0
     delay: int | None = None
+    drain_timeout: int | None = None
+    #: Each run records a new step as it begins, up to this many.
+    steps: int = 0
 
 
 @dataclass(eq=False)
@@ -67,6 +70,9 @@ class Job:
     owed: Counter = field(default_factory=Counter)
     callbacks: defaultdict = field(default_factory=lambda: defaultdict(dict))
     revivals: int = 0
+    #: Since the last replay, the runs that cost nothing: those handed over, and those with a new step.
+    free_runs: set = field(default_factory=set)
+    paid_steps: set = field(default_factory=set)
     result: object = None
     #: A write that was under way when its worker lost the lease has landed on the result.
     result_excused: bool = False
@@ -97,7 +103,7 @@ class History:
         self.require(all(other.excused for other in job.running), ONE_AT_A_TIME, job, "runs in two places")
         job.runs.append(number)
         job.tries[number] += 1
-        restarts = job.tries.total() - len(job.tries)
+        restarts = job.tries.total() - len(job.tries) - len(job.free_runs)
         limit = min(job.plan.max_stalls, job.plan.max_retries)
         self.require(restarts <= limit, CRASHES_END, job, f"is restarted {restarts} times")
         job.running.append(run)
@@ -105,6 +111,12 @@ class History:
             yield run
         finally:
             job.running.remove(run)
+
+    def paid(self, run, step):
+        self.require(step not in run.job.paid_steps or run.excused, FINAL, run.job, f"repeats step {step}")
+
+    def stepped(self, run, step):
+        run.job.paid_steps.add(step)
 
     def interrupted(self, run):
         self.require(not run.last, LAST_SPARED, run.job, "is interrupted")
@@ -118,6 +130,10 @@ class History:
     def written(self, write):
         job, entry = self.jobs[write.key], record.decode(write.data)
         before, job.entry = job.entry, entry
+        if entry.state is State.WAITING and before and before.state is State.RUNNING and entry.story:
+            self._handed_over(job, entry)
+        if before and entry.token > before.token and before.state is State.WAITING:
+            self.require(entry.stalls == before.stalls, CRASHES_END, job, "pays a stall for a hand-over")
         if job.completed_by:
             self.require(entry.state is State.COMPLETED, FINAL, job, f"is {entry.state.label} after all")
         elif entry.state is State.RUNNING and before and before.dead_letters:
@@ -126,10 +142,16 @@ class History:
             self._ended(job, entry)
         job.settled |= not (entry.lease or entry.retrying)
 
+    def _handed_over(self, job, entry):
+        if entry.story[-1].token == entry.token:
+            allowed = getcurrent().process.told_to_stop is not None and job.plan.drain_timeout is not None
+            self.require(allowed, CRASHES_END, job, "is handed over with no deploy")
+            job.free_runs.add(f"token {entry.token}")
+
     def _replayed(self, job):
         job.replays -= 1
         self.require(job.replays >= 0, FINAL, job, "is revived from the dead letters, but not by an operator")
-        job.tries, job.ended, job.settled = Counter(), set(), False
+        job.tries, job.ended, job.settled, job.free_runs = Counter(), set(), False, set()
         job.revivals += 1
         for run in job.running:
             run.excused = True

@@ -28,7 +28,7 @@ seeds = st.integers(0, 2**32)
 FAULTS = (
     *("crash", "freeze", "hold_thread", "overtake"),
     *("cut_store", "cut_broker", "partition", "outage"),
-    *("redeliver", "drop_lease"),
+    *("redeliver", "drop_lease", "proven_crash", "deploy"),
 )
 
 
@@ -41,6 +41,8 @@ def random_plan(random):
         follow_ups=random.random() < 0.8,
         backoff=random.choice([0, 300]),
         delay=100 if random.random() < 0.2 else None,
+        drain_timeout=random.choice([None, 0, TTL // 5]),
+        steps=random.choice([0, 0, 2]),
     )
 
 

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import threading
 import time
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
@@ -16,6 +17,7 @@ from dramatiq.worker import _ConsumerThread, _WorkerThread
 from greenlet import getcurrent
 
 from dramatiq_fence import Fence, LeaseLost, current_attempt
+from dramatiq_fence.delivery.phases import Phase
 from dramatiq_fence.errors import StoreError
 from dramatiq_fence.ledger.batcher import TICK, Batcher, GaveUp, Ticket
 from dramatiq_fence.links.chain import Chain
@@ -92,6 +94,9 @@ def simulated():
                 stack.enter_context(patch.object(module, "time", TIME))
         moves = property(lambda _: getcurrent().message.queue_name == dq_name(QUEUE))
         stack.enter_context(patch("dramatiq_fence.compat.consumers.Consumers.moves_delayed_messages", moves))
+        # Greenlets share one thread, by whose id the guard tells the threads of steps apart.
+        threads = SimpleNamespace(Lock=threading.Lock, get_ident=lambda: id(getcurrent()))
+        stack.enter_context(patch("dramatiq_fence.lease.guard.threading", threads))
         stack.enter_context(patch("dramatiq_fence.compat.interrupts.here", getcurrent))
         stack.enter_context(patch("dramatiq_fence.compat.brokers.in_dead_letters", in_dead_letters))
         # These only cost time, and add jitter.
@@ -115,7 +120,8 @@ class Worker:
         self.cut_until = {"store": 0, "broker": 0}
         self.threads = []
         self.woken = False
-        self.chain = None
+        self.chain = self.told_to_stop = None
+        self.leases, self.host_deaths = [], []
 
         hooks = [middleware.Callbacks(), middleware.Retries(), results.Results(backend=Results(self))]
         broker = self.broker = Client(self, hooks)
@@ -148,9 +154,10 @@ class Worker:
         world = self.world
         fence = Fence(_Store(self), lease_ttl=TTL, journal=world.folder / self.host)
         self.broker.add_middleware(fence)
-        gate = fence._gate_for(self.broker)
+        gate = self._gate = fence._gate_for(self.broker)
         parts = {"clock": world.clock, "spawn": self.spawn, "batcher": _Batcher}
         self.chain = gate.workers.chain = Chain(fence._site, gate.plain, gate.consumers, **parts)
+        self.chain.lease.on_open = self.leases.append
         self.chain.watchdog.wake = partial(setattr, self, "woken", True)
         self.keep_time()
         self.spawn(self._rescue, background=True)
@@ -173,7 +180,7 @@ class Worker:
     @property
     def can_fetch(self):
         busy = sum(hasattr(thread, "message") for thread in self.threads)
-        return busy < THREADS and self.is_running and self.reaches("broker")
+        return busy < THREADS and self.is_running and self.told_to_stop is None and self.reaches("broker")
 
     def spawn(self, work, background=False):
         self.threads.append(Thread(work, self, background))
@@ -185,6 +192,8 @@ class Worker:
             while self._renews <= self.world.now:
                 self._renews = self.world.now + 1000 * self.chain.lease_renewal.renew(self.chain.lease)
             self.woken = False
+            if self.told_to_stop is not None:
+                self._hand_over()
             self.chain.watchdog.tick()
 
     def deliver(self, copy):
@@ -214,6 +223,7 @@ class Worker:
         with history.running(message.message_id, number, attempt) as run:
             try:
                 pause("actor")
+                self._take_steps(run, attempt, plan.steps if attempt else 0)
                 pause("kill" if plan.ends == "kills" else "actor", plan.takes)
             except LeaseLost:
                 history.interrupted(run)
@@ -223,6 +233,46 @@ class Worker:
         if plan.ends == "fails" or (plan.ends == "fails once" and number == 0):
             raise RuntimeError(run.name)
         return run.name
+
+    def _take_steps(self, run, attempt, most):
+        """Go through the recorded steps, and record one more."""
+        history, paid = self.world.history, []
+
+        def pay(step):
+            history.paid(run, step)
+            run.job.free_runs.add(run.name)
+            paid.append(step)
+
+        for step in range(most):
+            attempt.step(f"step {step}", pay, step)
+            history.stepped(run, step)
+            if paid:
+                return
+
+    def stop(self):
+        """SIGTERM: it fetches no more, and its runs' drain_timeout begins."""
+        self.told_to_stop = self.world.now
+        self.chain.waits.stopping = True
+
+    def _hand_over(self):
+        for delivery in list(self._gate._deliveries.values()):
+            if delivery.phase is Phase.RUNNING:
+                self.chain.lease_renewal.hand_over_if_due(delivery, self.world.now - self.told_to_stop)
+
+    def _witness(self):
+        """The kernel tells each worker of a host that another has died."""
+        while self.host_deaths:
+            dead = self.host_deaths[0]
+            if not self.chain.lease.live_term():
+                sleep(TICK)
+                continue
+            self.chain.rescuer.rescue_from(dead.leases, {}, lambda _: True)
+            self.host_deaths.pop(0)
+
+    def learn_of_death(self, dead):
+        self.host_deaths.append(dead)
+        if len(self.host_deaths) == 1:
+            self.spawn(self._witness)
 
     def kill(self):
         self.alive = False

@@ -5,10 +5,11 @@ import random
 import tempfile
 import uuid
 from pathlib import Path
+from types import SimpleNamespace
 
 from dramatiq import Message
 
-from dramatiq_fence.model import identity
+from dramatiq_fence.model import identity, watch
 from dramatiq_fence.stores.memory import MemoryStore
 
 from .broker import QUEUE, Server
@@ -36,7 +37,7 @@ class World:
         self.server = Server(broker, self)
         self.store = self._new_store()
         self.workers = [Worker(self, host) for host in HOSTS]
-        self._boots = []
+        self._boots, self._kills, self._unwitnessed = [], [], []
         self._steps = 0
 
     def clock(self):
@@ -59,6 +60,8 @@ class World:
             "max_stalls": plan.max_stalls,
             "min_backoff": plan.backoff,
         }
+        if plan.drain_timeout is not None:
+            options["drain_timeout"] = plan.drain_timeout
         if plan.follow_ups:
             options |= {**FOLLOW_UPS, "store_results": True}
         message_id = str(uuid.UUID(int=len(self.history.jobs)))
@@ -83,6 +86,21 @@ class World:
         worker.kill()
         self.workers.remove(worker)
         self._boots.append((self.now + lasts, worker.host))
+
+    def proven_crash(self, thread, lasts):
+        """A crash that the host's other workers, and the next one there, have proof of."""
+        dead = thread.process
+        self.crash(thread, lasts)
+        self._unwitnessed.append(dead)
+        for worker in self.workers:
+            if worker.host == dead.host:
+                worker.learn_of_death(dead)
+
+    def deploy(self, thread, lasts):
+        """SIGTERM, and SIGKILL after this grace period. The next worker starts then."""
+        if thread.process.told_to_stop is None:
+            thread.process.stop()
+            self._kills.append((self.now + lasts, thread.process))
 
     def freeze(self, thread, lasts):
         thread.process.frozen_until = self.now + lasts
@@ -140,7 +158,8 @@ class World:
         """Nothing is left but copies that dead workers have fetched, and records that wait for those."""
         live = {worker.chain.lease.term.id for worker in self.workers if worker.is_well and self.fenced}
         return (
-            all(copy.holder and not copy.holder.alive for copy in self.server.copies)
+            not self._kills
+            and all(copy.holder and not copy.holder.alive for copy in self.server.copies)
             and all(thread.is_resting for thread in self.threads)
             and all(lease in live and (left or 0) > 0 for lease, left in self.store.holders().items())
         )
@@ -178,7 +197,8 @@ class World:
             raise Broken(f"{CRASHES_END}: no end, with threads at {stuck} and {self._unsettled()}")
 
     def _unsettled(self):
-        return [(row, self.store.lease_left(row.lease)) for _, row in self.store.scan() if row.lease]
+        held = [(row, self.store.lease_left(row.lease)) for _, row in self.store.scan() if row.lease]
+        return f"{held} at {self.now}, under {self.store.get(watch.KEY)}"
 
     def _step(self):
         for worker in self.workers:
@@ -214,8 +234,15 @@ class World:
 
     def _tick(self):
         self.now, self._steps = self.now + TICK, 0
+        for kill in [kill for kill in self._kills if kill[0] <= self.now]:
+            self._kills.remove(kill)
+            if kill[1].alive:
+                self.proven_crash(SimpleNamespace(process=kill[1]), 0)
         for boot in [boot for boot in self._boots if boot[0] <= self.now]:
             self._boots.remove(boot)
-            self.workers.append(Worker(self, boot[1]))
+            self.workers.append(worker := Worker(self, boot[1]))
+            for dead in [dead for dead in self._unwitnessed if dead.host == worker.host]:
+                self._unwitnessed.remove(dead)
+                worker.learn_of_death(dead)
         for worker in self.workers:
             self._keep_time(worker)

@@ -362,6 +362,16 @@ class StoreContract:
         assert session.lease_left(lease) is None
         assert session.leases() == []
 
+    def test_expired_leases_come_with_the_stores_clock(self, session):
+        before, none = session.expired_leases()
+        alive, expired = new_lease(), new_lease()
+        session.open_lease(alive, LONG, "alive")
+        session.open_lease(expired, BRIEF, "expired")
+        wait_until(lambda: session.lease_left(expired) <= 0)
+        now, [found] = session.expired_leases()
+        assert (none, found.id, found.owner) == ([], expired, "expired")
+        assert before + BRIEF - 1 <= now + found.left <= now
+
     def test_holders_are_the_leases_that_hold_rows_whether_alive_expired_or_missing(self, session):
         alive, expired, released, idle = (new_lease() for _ in range(4))
         for lease, ttl in (alive, LONG), (expired, BRIEF), (released, LONG), (idle, LONG):

@@ -66,7 +66,7 @@ def test_a_superseded_run_commits_nothing(fleet, db, actor):
     send(fleet, actor, {"max_retries": 0}, inside="wait")
     fleet.notes.wait("inside")
     session = fleet.store()
-    [(key, row)] = session.scan()
+    [(key, row)] = [(key, row) for key, row in session.scan() if row.lease]
     seen = Seen.of(row)
     newer = seen.entry._replace(run="0" * 16, holder="0" * 16, token=2)
     assert session.swap([entry_write(key, seen.version, newer)]) == [True]
