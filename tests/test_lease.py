@@ -175,6 +175,16 @@ def test_a_claim_that_moves_to_a_shorter_lease_trusts_the_longer_one_no_more(pro
     assert not claim.covered
 
 
+@pytest.mark.parametrize("settled", [False, True])
+def test_a_step_after_the_report_of_a_stall_leaves_the_run_its_own_record(process, settled):
+    claim = process.claim(max_stalls=0)
+    reported = claim.entry._replace(state=State.STALLED, holder="other", lease="other", record_ttl=60_000)
+    reported = rules.settle(reported, "other", dead_letter="") if settled else reported
+    process.ledger.update("key", claim.seen, lambda _: reported, bool)
+    assert claim.put_step("first", b"", bool)
+    assert (claim.entry.holder, claim.entry.lease) == ("me", process.lease.term.id)
+
+
 def test_a_starved_renewal_is_named_though_it_has_begun_again(process):
     process.now += 2 * TTL
     process.down = True

@@ -96,7 +96,9 @@ class Claim:
                 self.term = written_under
             if unless_since is None or unless_since is self.seen:
                 self.seen = seen
-                if seen.entry and (written_under or seen.entry.holder == self.id):
+                # A step may be written to a record that has been reported stalled, and is another's by then.
+                ours = written_under and unless_since is None
+                if seen.entry and (ours or seen.entry.holder == self.id):
                     self.entry = seen.entry
 
     def update(
