@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ..compat import rows
 from ..ledger.records import Seen
 from ..model import identity
 from ..model.record import State
@@ -41,6 +42,7 @@ def retry(app: App, found: Found) -> None:
     # With these it would be a copy of ours: never a resend, and hidden from other middleware.
     for option in (identity.NONCE, identity.DEFERRALS, "redis_message_id"):
         message.options.pop(option, None)
+    rows.mark_as_letter(app.site.broker, message)
     job = identity.describe(message)
     if job.key != found.key or decide(found, job, app.site.settings).action is not Action.RUN:
         raise Refused("A worker would not take the kept message for a retry of this job.")

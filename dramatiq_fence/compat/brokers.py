@@ -16,6 +16,7 @@ from ..errors import SettingError
 from ..model import identity
 from ..model.events import Finding
 from ..model.identity import fingerprint
+from . import rows
 
 WEEK = 7 * 86_400_000
 #: Errors after which the same write may well succeed, by package and class name.
@@ -33,6 +34,9 @@ PASSING = {
     ("pika", "AMQPError"),
     ("pika", "AMQPConnectorException"),
     ("psycopg", "OperationalError"),
+    ("psycopg2", "OperationalError"),
+    ("psycopg2", "InterfaceError"),
+    ("psycopg2", "PoolError"),
     ("botocore", "ConnectionError"),
     ("botocore", "HTTPClientError"),
     ("pylibmc", "Error"),
@@ -89,7 +93,7 @@ def is_permanent(error: Exception, message: Message[Any] | None) -> bool:
             return True
     elif type(error) in (TypeError, ValueError, AttributeError, RecursionError, PicklingError):
         return True  # What encoders raise.
-    return not lineage(error).isdisjoint(PERMANENT)
+    return rows.is_result_of_cancelled(error) or not lineage(error).isdisjoint(PERMANENT)
 
 
 def is_redis(broker: Broker) -> bool:
@@ -104,11 +108,6 @@ def check(broker: Broker) -> None:
     """Refuse, at boot, what would otherwise fail in the middle of a job."""
     if "_message" not in vars(MessageProxy(Message("", "", (), {}, {}))):
         raise SettingError("This Dramatiq's MessageProxy has no `_message`. Upgrade dramatiq-fence.")
-    if ("dramatiq_postgres", "PostgresBroker") in lineage(broker):
-        raise SettingError(
-            "Fence cannot be used with dramatiq-postgres: it keeps one row per message id, so a deferred "
-            "copy of a job would overwrite its retry, which is then lost. Use Redis, RabbitMQ or SQS."
-        )
 
 
 def unwrap(message: MessageProxy) -> Message[Any]:
@@ -132,8 +131,8 @@ def stamp(broker: Broker, message: Message[Any]) -> None:
 
 def copy_id(message: MessageProxy) -> str:
     """The broker's id for the stored copy: the same on a redelivery, new on each enqueue."""
-    sqs = vars(message).get("_sqs_message")
-    return str(sqs.message_id if sqs else message._message.options.get("redis_message_id", ""))
+    sqs, options = vars(message).get("_sqs_message"), message._message.options
+    return str(sqs.message_id if sqs else options.get("redis_message_id", options.get(rows.LETTER, "")))
 
 
 def namespace(broker: Any, given: str | None) -> str:
@@ -176,4 +175,4 @@ def findings(broker: Any) -> list[Finding]:
             "confirm_delivery is off: RabbitMQ can drop a retry, a follow-up or a deferred job unnoticed."
         )
         return [Finding(problem, "Pass confirm_delivery=True to RabbitmqBroker.")]
-    return []
+    return rows.findings(broker)

@@ -14,9 +14,10 @@ from dramatiq import Broker, Consumer, MessageProxy, Worker
 from dramatiq.errors import ConnectionClosed
 
 from ..model.events import logger
-from . import brokers, draining
+from . import brokers, draining, row_consumers
 from .acks import Acks
 from .fetched import fetched_key
+from .rows import Rows
 
 
 class Owner(Protocol):
@@ -39,6 +40,7 @@ class Consumers:
         self.broker: Any = broker
         self.owner = owner
         self._consume = broker.consume
+        self.rows = Rows(broker)
         #: The messages that worker threads have, or will get, by their `id`: a message cannot be hashed.
         self.in_hand: dict[int, tuple[MessageProxy, _Consumer]] = {}
         self.unsent_acks: defaultdict[str, deque[str]] = defaultdict(deque)
@@ -48,7 +50,10 @@ class Consumers:
         self._all_draining = False
 
     def __call__(self, queue_name: str, *args: Any, **kwargs: Any) -> Consumer:
-        consumer = _Consumer(self, queue_name, self._consume(queue_name, *args, **kwargs))
+        inner = self._consume(queue_name, *args, **kwargs)
+        consumer = _Consumer(
+            self, queue_name, row_consumers.checked(inner, self.rows, self.owner.replies_for)
+        )
         # A consumer thread asks for a second consumer only after a fault, or a pause.
         consumer.has_to_recover = getattr(self._by_thread, "queue_name", None) == queue_name
         self._by_thread.queue_name = queue_name

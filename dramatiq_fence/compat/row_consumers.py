@@ -38,6 +38,14 @@ class _RowConsumer(Consumer):
     def __getattr__(self, name: str) -> Any:
         return getattr(self._inner, name)
 
+    @property
+    def prefetch(self) -> int:
+        return int(self._inner.prefetch)
+
+    @prefetch.setter
+    def prefetch(self, count: int) -> None:
+        self._inner.prefetch = count
+
     @contextmanager
     def _own_connection(self) -> Iterator[None]:
         # With one lock, the consumer's thread would take it again before a waiting thread woke.

@@ -90,7 +90,7 @@ class Chain:
 
         lease = self.lease = new_lease(ttl)
         lease.owner |= fetched.name_of(installation.broker)
-        sender = self._sender = Sender(plain.enqueue, retry_pause(ttl))
+        sender = self._sender = Sender(partial(consumers.rows.enqueue, plain.enqueue, None), retry_pause(ttl))
         watchdog = self.watchdog = Watchdog(lease, announce, spawn)
         lookout = Lookout(ledger, lease, outage)
         rescuer = self.rescuer = Rescuer(ledger, lease, lookout, journal, sender, events, installation.broker)

@@ -13,7 +13,7 @@ from typing import Any
 from dramatiq import Actor, Message, MessageProxy, Middleware
 from dramatiq.middleware import Interrupt, SkipMessage
 
-from ..compat import brokers, hooks
+from ..compat import brokers, hooks, rows
 from ..compat.actors import StandIn
 from ..compat.consumers import Consumers
 from ..compat.threads import outlast_interrupts
@@ -162,9 +162,10 @@ class Gate:
         # An actor's own threads have no context, but the message that they were handed has its delivery.
         delivery = CURRENT.get() or self._deliveries.get(id(message))
         if delivery and delivery.phase is not Phase.CLOSED:
-            return delivery.follow_ups.enqueue(send, message, args[0] if args else kwargs.get("delay"))
+            keep = partial(self.consumers.rows.enqueue, send, delivery.message)
+            return delivery.follow_ups.enqueue(keep, message, args[0] if args else kwargs.get("delay"))
         if self.consumers.moves_delayed_messages and self._options(message) is not None:
-            message = identity.after_delay(message)
+            return self.consumers.rows.enqueue(send, None, identity.after_delay(message))
         return send(message)
 
     def passes_on(self, message: MessageProxy) -> bool:
@@ -179,4 +180,4 @@ class Gate:
 
 
 def _is_hidden(signal: str, args: tuple[Any, ...]) -> bool:
-    return signal in HIDDEN and identity.DEFERRALS in args[0].options
+    return signal in HIDDEN and (identity.DEFERRALS in args[0].options or rows.HOME in args[0].options)

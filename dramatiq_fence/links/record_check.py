@@ -6,7 +6,7 @@ import logging
 import time
 from functools import partial
 
-from ..compat import brokers
+from ..compat import brokers, rows
 from ..compat.hooks import is_expected
 from ..delivery import idempotency
 from ..delivery.admission import KEPT_APART, Admission
@@ -88,6 +88,8 @@ class RecordCheck:
         """Put the outcome in the record, before any other middleware hears of it."""
         claim, ending = delivery.held, delivery.ending
         assert ending
+        if _is_taken_back(delivery):
+            return Phase.RECORDED
         if not ending.from_record:
             done = _concluded(delivery, ending)
             if not self._write(delivery, done):
@@ -135,6 +137,10 @@ class RecordCheck:
         claim, job, installation = delivery.held, delivery.job, delivery.installation
         if not claim.entry.lease:
             return Phase.SETTLED
+        if _is_taken_back(delivery):
+            claim.closed = True
+            claim.write(partial(rules.give_up, delivery=claim.id, state=State.WAITING))
+            return Phase.SETTLED
         dead, retry_delay = delivery.message.failed, delivery.follow_ups.retry_delay
         # The record has to be there when the dead letter is resent, or the retry arrives.
         outlive = brokers.dead_letter_ttl(installation.broker) if dead else 0
@@ -151,6 +157,11 @@ class RecordCheck:
         claim.closed = True
         # A settled record names no delivery. Its version tells a second try that the first one was applied.
         return Phase.SETTLED if claim.write(rule, version=claim.id[:VERSION_LENGTH]) else Phase.RETURNING
+
+
+def _is_taken_back(delivery: Delivery) -> bool:
+    """Whether the broker's own skip came before the run, and is no outcome: the ack queues the job again."""
+    return rows.is_taken_back(delivery.message) and delivery.held.entry.state not in FINISHED
 
 
 def _outcome_without_a_run(delivery: Delivery, verdict: KeyVerdict, owner: Entry | None) -> Entry | None:
