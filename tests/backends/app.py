@@ -3,6 +3,8 @@
 import json
 import os
 from dataclasses import asdict
+from functools import partialmethod
+from importlib import import_module
 
 import dramatiq
 from dramatiq.middleware import AsyncIO, CurrentMessage, Middleware
@@ -11,7 +13,7 @@ from dramatiq.results.backends import StubBackend
 
 from dramatiq_fence import Fence
 from tests.support import app, topologies
-from tests.support.notes import Notes
+from tests.support.notes import Notes, wait_until
 
 
 class NoteAcks(Middleware):
@@ -23,6 +25,34 @@ class NoteAcks(Middleware):
             self._notes.add("ack", message.args[0])
 
 
+class Hooks(Middleware):
+    """Notes the hooks that a job gets. Its option `at` maps a hook to what happens there the first time."""
+
+    def __init__(self, notes):
+        self._notes = notes
+
+    def _hear(self, hook, broker, message, *args, **kwargs):
+        if message.actor_name in ("succeeded", "failed", "mark"):
+            return
+        name = message.args[0]
+        self._notes.add("hook", name, hook=hook, id=message.message_id)
+        action = message.options.get("at", {}).get(hook)
+        if action and self._notes.count("hook", name, hook=hook) == 1:
+            if action == "enqueue":
+                broker.enqueue(message)
+            else:
+                wait_until(lambda: self._notes.gate_is_open(action), 120)
+
+    before_enqueue = partialmethod(_hear, "before_enqueue")
+    after_enqueue = partialmethod(_hear, "after_enqueue")
+    before_delay_message = partialmethod(_hear, "before_delay_message")
+    before_process_message = partialmethod(_hear, "before_process_message")
+    after_process_message = partialmethod(_hear, "after_process_message")
+    after_skip_message = partialmethod(_hear, "after_skip_message")
+    after_ack = partialmethod(_hear, "after_ack")
+    after_nack = partialmethod(_hear, "after_nack")
+
+
 def make_broker(config):
     url, options = config["broker_url"], config.get("broker", {})
     middleware = app.standard_middleware()
@@ -31,9 +61,7 @@ def make_broker(config):
 
         return RedisBroker(client=topologies.connect(url), middleware=middleware)
     if url.startswith("postgresql"):
-        from dramatiq_postgres import PostgresBroker
-
-        return PostgresBroker(url=url, results=False, middleware=middleware, **options)
+        return import_module(config["package"]).PostgresBroker(url=url, middleware=middleware, **options)
     if url.startswith("http"):
         from dramatiq_sqs import SQSBroker
 
@@ -45,8 +73,12 @@ def make_broker(config):
 def build(config):
     """In place of the broker's URL or the store's, `config` may have what `topologies.connect` takes."""
     notes, broker = Notes(config["folder"]), make_broker(config)
-    for middleware in AsyncIO(), CurrentMessage(), Results(backend=StubBackend()), NoteAcks(notes):
+    results = [] if "package" in config else [Results(backend=StubBackend())]
+    for middleware in AsyncIO(), CurrentMessage(), *results, NoteAcks(notes):
         broker.add_middleware(middleware)
+    if "package" in config:
+        # First, so that its after-hooks come last.
+        broker.add_middleware(Hooks(notes), before=type(broker.middleware[0]))
     if config["fence"] is not None:
         settings = dict(config["fence"])
         if isinstance(settings.get("store"), dict):
