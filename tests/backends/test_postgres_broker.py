@@ -270,3 +270,16 @@ def test_the_refused_result_of_a_cancelled_job_holds_up_no_thread(fleet, queue):
     fleet.notes.open_gate("go")
     fleet.notes.wait("hook", "a", hook="after_ack")
     assert fleet.events("follow_up_failed")
+
+
+def test_a_stopping_worker_gives_back_what_it_has_prefetched(fleet, queue):
+    stopping = fleet.worker(threads=1)
+    fleet.send("long", [["gate", "go"]])
+    fleet.notes.wait("start", "long")
+    fleet.send("prefetched")
+    consumed = f"SELECT count(*) FROM {queue.table} WHERE state = 'consumed'"
+    wait_until(lambda: queue.run(consumed) == [(2,)])
+    stopping.main.terminate()
+    other = fleet.worker()
+    assert fleet.notes.wait("end", "prefetched")["pid"] == other.pid
+    assert stopping.running

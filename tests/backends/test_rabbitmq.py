@@ -2,6 +2,7 @@
 
 import errno
 import socket
+import time
 from contextlib import ExitStack
 from urllib.parse import urlsplit
 
@@ -181,7 +182,7 @@ def test_a_killed_workers_job_runs_again_once(store, make_site):
     site.notes.wait("on_success")
     assert len(site.fleet.events("job_rescued")) == 1
     site.proxy.cut()
-    wait_until(lambda: site.notes.count("ack", "a") == 2, what="the redelivery")
+    site.fleet.wait_event("job_already_completed")
 
     assert [note["stalls"] for note in site.notes.of("start")] == [0, 1]
     assert site.counts() == [2, 0, 1]
@@ -203,6 +204,50 @@ def test_a_killed_last_attempt_fails_once_and_can_be_replayed(store, make_site):
 
     assert site.stop_workers() == 0
     assert site.counts() == [2, 1, 1]
+
+
+@pytest.mark.parametrize(("how", "end"), [("published as it is", "stop"), ("enqueued", "kill")])
+def test_a_resent_dead_letter_runs_though_a_worker_had_prefetched_it(redis_url, make_site, how, end):
+    site = make_site(fence={"store": redis_url})
+    worker = site.fleet.worker(threads=1)
+    site.fleet.send("a", [["raise", "declined"]], [])
+    _, letter = site.take("default.XQ")
+    site.notes.wait("on_failure")
+    site.fleet.send("long", GATE, [])
+    site.notes.wait("start", "long")
+    if how == "enqueued":
+        site.fleet.broker.enqueue(letter)
+    else:
+        site.channel.basic_publish("", "default", letter.encode())
+    time.sleep(0.5)
+    assert site.state().message_count == 0
+    if end == "kill":
+        worker.kill()
+    else:
+        worker.main.terminate()
+        wait_until(lambda: site.state().message_count)
+    site.fleet.worker()
+    site.notes.wait("on_success", "a")
+    assert site.notes.count("start", "a") == 2
+
+
+def test_a_stopping_worker_gives_back_what_it_has_not_begun_and_keeps_its_job(redis_url, make_site):
+    site = make_site(fence={"store": redis_url})
+    stopping = site.fleet.worker(threads=1)
+    site.fleet.send("long", GATE)
+    site.notes.wait("start")
+    site.fleet.send("prefetched")
+    site.fleet.send("delayed", delay=600_000)
+    time.sleep(0.5)
+    assert site.state().message_count == site.state("default.DQ").message_count == 0
+    stopping.main.terminate()
+    wait_until(lambda: site.state().message_count == site.state("default.DQ").message_count == 1)
+    assert site.state().consumer_count == 0
+
+    site.notes.open_gate("go")
+    assert stopping.main.wait(30) == 0
+    queued = [site.take("default")[1].actor_name for _ in range(site.state().message_count)]
+    assert (sorted(queued), site.notes.of("event")) == (["job", "succeeded"], [])
 
 
 def test_a_worker_warns_when_confirm_delivery_is_off(redis_url, make_site):

@@ -4,15 +4,19 @@ import os
 import sys
 import uuid
 from base64 import b64decode
+from types import SimpleNamespace
 
 import pytest
 from dramatiq import Message
 
+from tests.delivery.local import working
 from tests.support.notes import wait_until
 from tests.support.servers import HOST, Server
 
 pytest.importorskip("dramatiq_sqs")
 pytest.importorskip("moto")
+AWSResponse = pytest.importorskip("botocore.awsrequest").AWSResponse
+Config = pytest.importorskip("botocore.config").Config
 pytestmark = pytest.mark.xdist_group("sqs")
 
 GATE = [["gate", "go"]]
@@ -109,3 +113,38 @@ def test_a_late_redelivery_of_a_dead_lettered_job_is_not_taken_for_a_replay(on_s
     drain(fleet)  # The dead worker's copy too.
     assert [fleet.notes.count(kind) for kind in ("start", "on_failure", "on_success")] == [1, 1, 0]
     assert size(fleet.broker.dead_letter_queues["default"]) >= 1
+
+
+@pytest.mark.parametrize("follow_up", ["retry", "next step"])
+def test_a_follow_up_waits_while_sqs_answers_503(on_sqs, follow_up):
+    fleet = on_sqs(config=Config(retries={"total_max_attempts": 1}))
+    refusals = []
+
+    def unavailable(request, **_):
+        if fleet.notes.count("start") and len(refusals) < 5:
+            refusals.append(request)
+            return AWSResponse(request.url, 503, {}, SimpleNamespace(stream=lambda: [b"{}"]))
+
+    fleet.broker.sqs.meta.client.meta.events.register("before-send.sqs.SendMessage", unavailable)
+    if follow_up == "retry":
+        fleet.send("a", [["raise", "first"]], [])
+    else:
+        fleet.send("a", pipe_target=fleet.message("next", actor="mark").asdict())
+    with working(fleet.broker):
+        fleet.notes.wait("on_success" if follow_up == "retry" else "mark")
+        drain(fleet)
+    assert (len(refusals), fleet.events("follow_up_failed")) == (5, [])
+
+
+def test_a_stopping_worker_gives_back_what_it_has_prefetched(on_sqs):
+    fleet = on_sqs()
+    fleet.send("long", GATE)
+    stopping = fleet.worker(threads=1)
+    fleet.notes.wait("start")
+    fleet.send("prefetched")
+    queue = fleet.broker.queues["default"]
+    wait_until(lambda: size(queue) and queue.attributes["ApproximateNumberOfMessagesNotVisible"] == "2")
+    stopping.main.terminate()
+    other = fleet.worker()
+    assert fleet.notes.wait("end", "prefetched")["pid"] == other.pid
+    assert stopping.running

@@ -159,3 +159,13 @@ def test_an_unreadable_record_is_listed_shown_and_can_be_forgotten(fleet, cli):
     cli("retry", key, code=4)
     cli("forget", key)
     cli("show", key, code=3)
+
+
+def test_show_names_the_job_that_has_a_waiting_jobs_key(fleet, cli):
+    fleet.worker()
+    holder = fleet.send("a", [["gate", "go"]], idempotency_key="k")
+    fleet.notes.wait("start")
+    waiting = fleet.send("a", [["gate", "go"]], idempotency_key="k")
+    fleet.wait_event("job_deferred")
+    wait_until(lambda: cli.json("show", waiting.message_id)["waits_for"] == holder.message_id)
+    assert cli.json("show", holder.message_id)["waits_for"] is None

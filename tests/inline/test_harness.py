@@ -79,6 +79,19 @@ def test_a_crashed_last_attempt_is_reported_once(app, harness, job, runs):
     assert (runs, [error["type"] for error in app.failures]) == ([1], ["JobStalled"])
 
 
+@pytest.mark.parametrize(("after_step", "first"), [(None, [1]), ("one", [1, "interrupted"])])
+def test_a_deploy_hands_a_run_over_at_no_cost(app, harness, job, runs, after_step, first):
+    harness.deploy(message := job.message_with_options(drain_timeout=0, max_stalls=1), after_step=after_step)
+    assert (runs, app.successes, harness.event_names) == ([*first, 2], [1], ["job_handed_over"])
+    assert app.fence.record(message).stalls == 0
+
+
+@pytest.mark.parametrize("options", [{}, {"drain_timeout": 0, "max_retries": 0}], ids=["no timeout", "last"])
+def test_a_deploy_lets_other_runs_go_on(app, harness, job, runs, options):
+    harness.deploy(job.message_with_options(**options), after_step="one")
+    assert (runs, app.successes, harness.events) == ([1], [1], [])
+
+
 def test_a_fault_that_never_strikes_fails_the_test(harness, job):
     with pytest.raises(AssertionError, match="never recorded a step 'two'"):
         harness.crash(job.message(), after_step="two")

@@ -2,6 +2,7 @@ import uuid
 from enum import IntEnum
 
 import pytest
+from dramatiq import Middleware
 from dramatiq.middleware import CurrentMessage
 
 from dramatiq_fence import current_attempt
@@ -158,3 +159,64 @@ def test_an_actor_that_changes_its_argument_keeps_its_keys(app, harness, runs):
     harness.run(job.message({"id": 1}))
     harness.run(job.message({"id": 1}))
     assert (runs, app.successes) == ([runs[0]] * 2, [1, 1])
+
+
+@pytest.mark.parametrize("key_on", ["actor", "message"])
+@pytest.mark.parametrize("fault", ["run", "crash"])
+def test_a_send_from_the_job_that_holds_the_key_is_a_new_job(app, harness, runs, key_on, fault):
+    on_actor, on_message = (
+        ({"idempotency_key": str}, {}) if key_on == "actor" else ({}, {"idempotency_key": 7})
+    )
+
+    @app.actor(**on_actor)
+    def poll(order):
+        runs.append(current_attempt().key)
+        if len(set(runs)) < 4:
+            poll.send_with_options(args=(order,), delay=1000, **on_message)
+
+    getattr(harness, fault)(poll.message_with_options(args=(7,), **on_message))
+    assert len(set(runs)) == len(app.successes) == 4
+
+
+def test_a_send_with_another_key_keeps_it(app, harness, runs):
+    @app.actor(idempotency_key=str)
+    def job(order):
+        runs.append(order)
+        if order == 1:
+            job.send(2)
+            job.send(2)
+
+    harness.run(job.message(1))
+    assert runs == [1, 2]
+
+
+def test_a_key_whose_retry_was_lost_comes_free_and_the_log_names_its_holder(app, harness, runs):
+    class Flush(Middleware):
+        def after_ack(self, broker, message):
+            if len(runs) == 1:
+                broker.flush("default.DQ")
+
+    def pass_time(event):
+        harness._now += 30
+
+    job = app.actor(lambda: runs.append(harness._now) or 1 / (len(runs) - 1), idempotency_key=lambda: "k")
+    app.broker.add_middleware(Flush())
+    harness.run(lost := job.message_with_options(max_backoff=1000))
+    app.broker.middleware.pop()
+    app.fence._events.listeners.append(pass_time)
+    harness.run(job.message())
+    assert 600 < runs[1] < 700
+    assert lost.message_id in next(event.detail for event in harness.events if event.name == "job_deferred")
+
+
+def test_every_refusal_says_why_and_keeps_the_key_out_of_the_log(app, harness, charge):
+    unencodable = app.actor(lambda: object(), idempotency_key=lambda: "secret", store_results=False)
+    bad = app.actor(lambda: None, actor_name="bad", idempotency_key=lambda: 1.5)
+    messages = charge.message("secret"), charge.message("secret", 2), *[unencodable.message() for _ in "12"]
+    for message in (*messages, bad.message()):
+        harness.run(message)
+    refusals = {event.reason: event.detail for event in harness.events if event.name == "job_refused"}
+    assert "other arguments" in refusals["idempotency-conflict"]
+    assert "could not be recorded" in refusals["result-not-kept"]
+    assert "idempotency_key function" in refusals["bad-option"]
+    assert "secret" not in str(refusals)

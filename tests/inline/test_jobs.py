@@ -104,9 +104,12 @@ def test_the_record_keeps_a_small_result_only(app, harness):
         assert (record.state, record.settled, record.result) == ("completed", True, kept)
 
 
-def test_a_message_over_the_size_limit_still_runs_and_survives_a_crash(app, harness, job, runs, monkeypatch):
+def test_a_message_over_the_size_limit_still_runs_and_survives_a_crash(
+    app, harness, job, runs, monkeypatch, caplog
+):
     monkeypatch.setattr(identity, "MAX_SIZE", 100)
-    harness.crash(job.message("x" * 200))
+    harness.crash(message := job.message("x" * 200))
+    assert caplog.text.count(f"{message.message_id!r} cannot be rescued") == 1
     assert (len(runs), app.successes) == (2, ["result"])
     assert "job_rescued" not in harness.event_names
 

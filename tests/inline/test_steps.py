@@ -1,6 +1,7 @@
 import asyncio
 import multiprocessing
 import threading
+from decimal import Decimal
 
 import dramatiq
 import pytest
@@ -78,6 +79,14 @@ def test_a_value_that_cannot_be_encoded_is_an_error_and_is_not_paid_for_again(ap
     assert ["'buy' ran, but its value cannot be recorded" in each["message"] for each in app.failures] == [
         True
     ] * 3
+
+
+@pytest.mark.parametrize("value", [Decimal(1), {"lines": [1, {"price": Decimal(1)}]}])
+def test_the_error_for_such_a_value_names_its_type_and_the_remedy_in_every_run(app, harness, value):
+    harness.run(app.actor(lambda: current_attempt().step("price", lambda: value), max_retries=1).message())
+    first, later = (failure["message"] for failure in app.failures)
+    assert first == later
+    assert "'price'" in first and "a Decimal" in first and "str(amount)" in first
 
 
 def test_another_job_with_a_reused_id_does_not_get_the_steps(app, harness):

@@ -14,6 +14,7 @@ from dramatiq_fence import Fence, current_attempt
 from dramatiq_fence.ledger.batcher import Batcher, WriteRefused
 from dramatiq_fence.model.events import Outage
 from dramatiq_fence.stores import open_store
+from tests.delivery.local import working
 from tests.support.notes import wait_until
 from tests.support.servers import RedisServer
 
@@ -102,3 +103,22 @@ def test_a_record_is_read_after_redis_has_closed_the_idle_connection(make_fleet,
         assert fence.record("unknown") is None
         assert client.client_kill_filter(_type="normal", skipme=True) == 1
         assert fence.record("unknown") is None
+
+
+@pytest.mark.parametrize("large", ["result", "step"])
+def test_a_job_completes_though_the_store_refuses_what_it_returns(redis_url, caplog, large):
+    with redis.Redis.from_url(redis_url) as client, closing(StubBroker()) as broker:
+        client.config_set("maxmemory", 20 << 20)
+        broker.add_middleware(fence := Fence(redis_url, journal=False))
+        sizes = []
+        dramatiq.actor(lambda message, result: sizes.append(len(result)), actor_name="told", broker=broker)
+
+        @dramatiq.actor(broker=broker, on_success="told", max_retries=0)
+        def job():
+            return "x" * LARGE if large == "result" else current_attempt().step("a", lambda: "x" * LARGE)[:9]
+
+        message = job.send()
+        with working(broker):
+            wait_until(lambda: sizes, 60)
+        assert (sizes, fence.record(message).state) == ([LARGE if large == "result" else 9], "completed")
+        assert message.message_id in caplog.text

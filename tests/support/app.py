@@ -69,6 +69,7 @@ def build(config):
         fence = Fence(listeners=[lambda event: notes.add("event", **asdict(event))], **config["fence"])
         broker.add_middleware(fence, before=type(broker.middleware[0]) if config.get("fence_first") else None)
     declare_actors(broker, notes)
+    broker.actors.pop(config.get("without_actor"), None)
     return broker
 
 
@@ -110,6 +111,12 @@ def declare_actors(broker, notes):
             raise {"declined": Declined, "skip": SkipMessage}.get(args[0], RuntimeError)(args[0])
         elif verb == "again":
             broker.enqueue(CurrentMessage.get_current_message(), delay=args[0])
+        elif verb == "check":
+            current_attempt().check()
+        elif verb == "fork":
+            if not os.fork():
+                time.sleep(args[0])
+                os._exit(0)
         elif verb == "step":
             notes.add("got", name, value=current_attempt().step(args[0], pay, name, *args))
         else:

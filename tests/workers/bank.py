@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import time
+from contextlib import nullcontext
 
 import dramatiq
 import psycopg
@@ -18,6 +19,10 @@ SCHEMA = f"""
     INSERT INTO accounts SELECT generate_series(0, {ACCOUNTS - 1});
 """
 MOVE = "UPDATE accounts SET balance = balance + %s WHERE id = %s"
+
+
+def pipeline(connection, plan):
+    return connection.pipeline() if plan.get("pipeline") else nullcontext()
 
 
 def build(config):
@@ -42,7 +47,7 @@ def build(config):
     @dramatiq.actor(broker=broker, **options)
     def transfer(name, source, target, amount, plan):
         notes.add("start", name)
-        with connect() as connection:
+        with connect() as connection, pipeline(connection, plan):
             with current_attempt().transaction(connection) as completion:
                 for account, change in sorted([(source, -amount), (target, amount)]):
                     connection.execute(MOVE, (change, account))
@@ -56,7 +61,7 @@ def build(config):
     @dramatiq.actor(broker=broker, **options)
     async def async_transfer(name, source, target, amount, plan):
         notes.add("start", name)
-        async with await connect(psycopg.AsyncConnection) as connection:
+        async with await connect(psycopg.AsyncConnection) as connection, pipeline(connection, plan):
             async with current_attempt().transaction(connection) as completion:
                 for account, change in sorted([(source, -amount), (target, amount)]):
                     await connection.execute(MOVE, (change, account))

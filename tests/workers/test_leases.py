@@ -121,9 +121,9 @@ def test_an_interrupt_that_waits_behind_a_system_call_is_withdrawn(cut_off):
     assert [note["stalls"] for note in fleet.notes.of("start")] == [0, 0]
 
 
-def test_a_killed_workers_job_restarts_within_two_ttls(make_fleet, store_url):
+def test_with_no_proof_a_killed_workers_job_restarts_within_two_ttls(make_fleet, store_url):
     ttl = 4000
-    fleet = make_fleet(fence={"store": store_url, "lease_ttl": ttl})
+    fleet = make_fleet(fence={"store": store_url, "lease_ttl": ttl, "journal": False})
     holder = fleet.worker(env={})
     fleet.send("a", GATE, [])
     fleet.notes.wait("start")
@@ -145,12 +145,13 @@ def test_a_job_that_kills_its_worker_runs_a_bounded_number_of_times(make_fleet, 
     fleet = make_fleet(fence={"lease_ttl": 1000})
     message = fleet.send("poison", DIE, on_retry_exhausted="exhausted", **options)
     fleet.keep_alive_until(lambda: fleet.notes.count("on_failure") and fleet.dead_letters())
-    assert fleet.redeliver() >= runs  # What the dead workers never acked.
-    fleet.drain()
+    fleet.keep_alive_until(lambda: not fleet.unacked())
 
     assert [note["last"] for note in fleet.notes.of("start")] == [False] * (runs - 1) + [True]
-    [failure] = fleet.notes.of("on_failure")
-    assert (failure["type"], failure["message"]) == ("JobStalled", "job stalled more than allowable limit")
+    [failure], [(limit, number)] = fleet.notes.of("on_failure"), options.items()
+    text = f"job stalled more than allowable limit: {limit}={number}"
+    assert (failure["type"], failure["message"]) == ("JobStalled", text)
+    assert fleet.events("job_stalled", reason=limit)
     assert fleet.notes.count("on_retry_exhausted") == len(fleet.events("job_stalled")) == 1
     assert len(fleet.dead_letters()) == 1
     with pytest.raises(ResultFailure, match="JobStalled"):
@@ -158,7 +159,7 @@ def test_a_job_that_kills_its_worker_runs_a_bounded_number_of_times(make_fleet, 
 
 
 def test_a_poison_job_takes_no_neighbour_to_the_dead_letter_queue(make_fleet):
-    fleet = make_fleet(fence={"lease_ttl": 1000, "max_stalls": 1})
+    fleet = make_fleet(fence={"lease_ttl": 1000, "max_stalls": 2})
     for name in "abc":
         fleet.send(name, [["sleep", 1.5]])
     fleet.send("poison", [["sleep", 0.5], *DIE])
@@ -170,7 +171,7 @@ def test_a_poison_job_takes_no_neighbour_to_the_dead_letter_queue(make_fleet):
 
     fleet.keep_alive_until(all_ended, count=1)
     assert [note["job"] for note in fleet.notes.of("on_failure")] == ["poison"]
-    assert [note["stalls"] for note in fleet.notes.of("start", "a")] == [0, 1]
+    assert [note["stalls"] for note in fleet.notes.of("start", "a")] == [0, 1, 2]
     assert fleet.events("job_deferred", reason="kept-apart")
 
 

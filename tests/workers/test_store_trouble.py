@@ -80,7 +80,7 @@ def test_jobs_wait_out_an_outage_that_is_logged_once(fleet, trouble, kind):
     fleet.drain()
     assert fleet.notes.count("start") == fleet.notes.count("on_success") == 6
     assert worker.log.count("store_unavailable") == 1
-    assert not os.listdir(fleet.folder / "journal")
+    assert os.listdir(fleet.folder / "journal") == ["workers"]
 
 
 @pytest.mark.parametrize("kind", ["down", "silent", "full"])
@@ -217,7 +217,7 @@ def test_torn_and_foreign_files_in_the_journal_are_unreadable(fleet, trouble):
     fleet.notes.wait("on_success")
 
     assert len(fleet.events("job_lost_lock_record_rejected", source="journal", reason="unreadable")) == 4
-    assert sorted(os.listdir(file.parent)) == ["a folder", "notes.txt"]
+    assert sorted(os.listdir(file.parent)) == ["a folder", "notes.txt", "workers"]
 
 
 def test_a_journal_that_cannot_be_written_is_a_warning(fleet, trouble):
@@ -233,16 +233,18 @@ def test_a_journal_that_cannot_be_written_is_a_warning(fleet, trouble):
     assert (worker.log.count("cannot be written"), fleet.notes.count("on_success")) == (1, 1)
 
 
-def test_an_idle_worker_makes_at_most_six_store_calls_per_ttl(fleet, trouble):
-    def calls():
-        stats = trouble.client.info("commandstats")
+def test_an_idle_worker_calls_the_store_less_than_half_as_often_as_the_broker(fleet, trouble):
+    def calls(client):
+        stats = client.info("commandstats")
         return sum(stats.get(f"cmdstat_{name}", {}).get("calls", 0) for name in ("evalsha", "eval", "mget"))
 
-    fleet.worker(fence={"renewal": "process"})
-    time.sleep(TTL / 1000)
-    before, started = calls(), time.monotonic()
-    time.sleep(3 * TTL / 1000)
-    assert 0 < calls() - before <= 6 * (time.monotonic() - started) * 1000 / TTL
+    fleet.worker(fence={"renewal": "process", "lease_ttl": 60_000}, env={})
+    time.sleep(3)  # Until the consumers have backed off.
+    clients = trouble.client, fleet.broker.client
+    before = [calls(client) for client in clients]
+    time.sleep(10)
+    store, broker = (calls(client) - earlier for client, earlier in zip(clients, before, strict=True))
+    assert 0 < store < broker / 2
 
 
 def test_a_schema_from_a_later_release_stops_the_boot(make_fleet, sqlite_url):

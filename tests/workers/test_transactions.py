@@ -41,6 +41,7 @@ def send(fleet, actor="transfer", options=(), **plan):
     ("plan", "runs", "failures", "result"),
     [
         ({}, 1, 0, "returned"),
+        ({"pipeline": True, "after": "die"}, 1, 0, "committed"),
         ({"returns": None}, 1, 0, "committed"),
         ({"inside": "raise"}, 2, 1, "returned"),
         ({"inside": "die"}, 2, 0, "returned"),
@@ -60,10 +61,11 @@ def test_the_writes_and_the_completion_commit_together(fleet, db, actor, plan, r
 
 
 @BOTH
-def test_a_superseded_run_commits_nothing(fleet, db, actor):
+@pytest.mark.parametrize("pipeline", [False, True])
+def test_a_superseded_run_commits_nothing(fleet, db, actor, pipeline):
     # A last attempt, so that it is not interrupted and only the store can stop it.
     fleet.worker()
-    send(fleet, actor, {"max_retries": 0}, inside="wait")
+    send(fleet, actor, {"max_retries": 0}, inside="wait", pipeline=pipeline)
     fleet.notes.wait("inside")
     session = fleet.store()
     [(key, row)] = [(key, row) for key, row in session.scan() if row.lease]

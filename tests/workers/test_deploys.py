@@ -1,0 +1,74 @@
+"""Workers that are told to stop while a job runs, at the default TTL."""
+
+import time
+
+import pytest
+
+from tests.support.notes import wait_until
+
+from .test_deaths import DEFAULT_TTL, GATE, fetched, load
+
+
+@pytest.fixture
+def fleet(make_fleet):
+    # With no journal there is no proof of death, as when a container's folder goes with it.
+    return make_fleet(fence=DEFAULT_TTL | {"journal": False})
+
+
+@pytest.mark.parametrize("gevent", [False, True], ids=["threads", "gevent"])
+def test_a_stopping_worker_holds_only_what_it_has_begun_and_stays_alive_to_the_broker(fleet, gevent):
+    def heartbeat():
+        [[_, at]] = client.zrevrange("dramatiq:__heartbeats__", 0, 0, withscores=True)
+        return at
+
+    client, stopping = fleet.broker.client, load(fleet, gevent=gevent)
+    fleet.send("far off", delay=600_000)
+    wait_until(lambda: not client.llen("dramatiq:default.DQ"))
+    stopping.main.terminate()
+    wait_until(lambda: fetched(fleet) == 1)
+    fleet.send("sent meanwhile")
+    sent_at = heartbeat()
+    wait_until(lambda: heartbeat() > sent_at + 1000)
+    assert fetched(fleet) == 1
+
+    fleet.notes.open_gate("go")
+    assert stopping.main.wait(30) == 0
+    assert (fleet.notes.count("start"), fetched(fleet), fleet.unacked()) == (1, 0, 5)
+
+
+@pytest.mark.parametrize("actor", ["job", "async_job"])
+def test_a_step_in_progress_is_recorded_before_the_hand_over(fleet, actor):
+    stopping = fleet.worker()
+    pay = ["step", "pay", "paid"]
+    message = fleet.send("a", [pay, *GATE], [pay], actor=actor, drain_timeout=0, max_retries=1)
+    fleet.notes.wait("paying")
+    fleet.worker()
+    stopping.main.terminate()
+    wait_until(lambda: any(lease.left <= 4000 for lease in fleet.store().leases()), what="the short lease")
+    fleet.notes.open_gate("paid")
+    fleet.notes.wait("on_success")
+    assert stopping.main.wait(30) == 0
+    record = fleet.fence.record(message)
+    assert (record.token, record.stalls, record.attempt, fleet.notes.count("paying")) == (2, 0, 0, 1)
+    assert (fleet.notes.count("on_failure"), len(fleet.store().leases())) == (0, 1)
+
+
+def test_only_the_blocked_run_moves_to_the_short_lease_and_it_is_not_taken_while_it_lives(fleet):
+    stopping = fleet.worker()
+    fleet.send("blocked", [["sleep", 600]], [], drain_timeout=0)
+    fleet.send("goes on", GATE)
+    fleet.send("last attempt", GATE, drain_timeout=0, max_retries=0)
+    fleet.notes.wait("start", count=3)
+    fleet.worker()
+    stopping.main.terminate()
+    session = fleet.store()
+    wait_until(lambda: len(session.holders()) == 2)
+    assert sorted((left <= 4000, len(session.held(id))) for id, left in session.holders().items()) == [
+        (False, 2),
+        (True, 1),
+    ]
+    time.sleep(7)
+    assert (fleet.notes.count("start"), fleet.notes.count("interrupted")) == (3, 0)
+    stopping.kill()
+    fleet.notes.wait("on_success", "blocked")
+    assert fleet.notes.count("start") == 4
