@@ -7,21 +7,40 @@ import inspect
 import os
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, cast, overload
+from typing import TYPE_CHECKING, Any, NoReturn, ParamSpec, Protocol, TypeVar, cast, overload
+
+from dramatiq import Message, group, pipeline
 
 from .compat.actors import in_direct_call
+from .delivery import sends, steps
+from .delivery.commit import Completion
+from .delivery.databases import in_django_transaction
 from .delivery.delivery import CURRENT, Delivery
 from .delivery.phases import Phase
-from .delivery.steps import Steps, step_value
-from .delivery.transaction import Completion, open_transaction
+from .delivery.transaction import Block, open_block
 from .lease.guard import Place
+from .model import labels, options
+from .model.events import logger
 from .model.identity import fingerprint
+from .model.options import Duration
+from .model.record import State
+from .model.sends import decode
 
 if TYPE_CHECKING:
-    from psycopg import AsyncConnection, Connection
+    from psycopg import AsyncConnection
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+
+class _Snooze(BaseException):
+    """Takes a run out of its actor. `except Exception` does not catch it."""
+
+
+class _AsyncSQLAlchemy(Protocol):
+    """What an AsyncSession and an AsyncConnection have, and their sync forms do not."""
+
+    def run_sync(self, fn: Any, /) -> Any: ...
 
 
 def current_attempt() -> Attempt | None:
@@ -43,7 +62,8 @@ class Attempt:
         self._claim = delivery.held
         self._entry = delivery.held.entry
         self._pid = os.getpid()
-        self._steps = Steps(delivery.held)
+        self._saved = delivery.saved
+        self._warned = False
 
     @property
     def token(self) -> int:
@@ -75,38 +95,140 @@ class Attempt:
 
     def step(self, name: str, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Call `fn` and record its value. A later run of the job gets that value, and does not call `fn`."""
-        self._require_running()
-        with self._steps.taking(name):
-            data = self._steps.begin(name)
+        with self._step(name) as label:
+            data = steps.begin(self._saved, label)
             if data is None:
                 if inspect.iscoroutine(value := fn(*args, **kwargs)):
                     value.close()
                     raise TypeError(f"The step {name!r} is async: use `await attempt.astep(...)`.")
-                data = self._steps.record(name, value)
-        return cast(T, step_value(name, data))
+                data = steps.record(self._saved, name, value)
+        return cast(T, steps.value_of(name, data))
 
     async def astep(
         self, name: str, fn: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs
     ) -> T:
         """As `step`, for an async function."""
-        self._require_running()
-        with self._steps.taking(name):
-            data = await asyncio.to_thread(self._steps.begin, name)
+        with self._step(name) as label:
+            data = await asyncio.to_thread(steps.begin, self._saved, label)
             if data is None:
                 value: Any = fn(*args, **kwargs)
-                data = await asyncio.to_thread(
-                    self._steps.record, name, await value if inspect.isawaitable(value) else value
-                )
-        return cast(T, step_value(name, data))
+                value = await value if inspect.isawaitable(value) else value
+                data = await asyncio.to_thread(steps.record, self._saved, name, value)
+        return cast(T, steps.value_of(name, data))
+
+    def _step(self, name: str) -> AbstractContextManager[str]:
+        self._require_running()
+        self._warn_if_in_transaction(f"The step {name!r}")
+        return self._saved.using("step", name, labels.of_step)
+
+    @property
+    def progress(self) -> Any:
+        """The value that any run of the job last saved with `checkpoint`, or None. It calls no server."""
+        return steps.progress(self._saved)
+
+    def checkpoint(self, value: object) -> None:
+        """Save where the job has got to, in place of the last such value. Later runs get it as `progress`."""
+        with self._checkpoint():
+            steps.checkpoint(self._saved, steps.pack_progress(value))
+
+    async def acheckpoint(self, value: object) -> None:
+        """As `checkpoint`, for an async actor."""
+        with self._checkpoint():
+            await asyncio.to_thread(steps.checkpoint, self._saved, steps.pack_progress(value))
+
+    def _checkpoint(self) -> AbstractContextManager[None]:
+        self._require_running()
+        if open_block(self._delivery):
+            raise RuntimeError(
+                "Inside attempt.transaction, set the block's `.progress` to save a checkpoint."
+            )
+        self._warn_if_in_transaction("A checkpoint")
+        # Even in a run that has been told to stop: the work that the value stands for is done.
+        return self._claim.guard.shield(even_if_stopping=True)
+
+    def snooze(self, delay: Duration) -> NoReturn:
+        """End this run, and run the job again from the top after `delay`, with its steps and its progress.
+
+        It frees the thread, spends no retry and calls no callback. It works by raising a BaseException.
+        """
+        milliseconds = options.duration("The delay of a snooze", delay)
+        self._require_running()
+        if self._claim.entry.state is State.COMPLETED:
+            raise RuntimeError("attempt.transaction has completed this job, so it cannot snooze.")
+        self._delivery.snooze = milliseconds
+        self._claim.guard.hit = True
+        raise _Snooze
 
     @overload
-    def transaction(self, connection: Connection[Any]) -> AbstractContextManager[Completion]: ...
+    def send(self, name: str, message: Message[T], *, delay: Duration | None = None) -> Message[T]: ...
     @overload
-    def transaction(self, connection: AsyncConnection[Any]) -> AbstractAsyncContextManager[Completion]: ...
-    def transaction(self, connection: Any) -> Any:
-        """Commit what the block writes and the job's completion together, or neither."""
+    def send(self, name: str, message: pipeline | group, *, delay: Duration | None = None) -> None: ...
+    def send(self, name: str, message: Any, *, delay: Duration | None = None) -> Any:
+        """Send a message, a pipeline or a group once, however often this job runs.
+
+        Inside `transaction` it is sent only if that commits. For a message, it returns the one that was sent
+        under this name, which has the same id in every run.
+        """
+        wait, block = self._send_arguments(delay)
+        with self._saved.using("send", name, labels.of_send) as label:
+            if block and block.is_async:
+                raise TypeError("In an async transaction, use `await attempt.asend(...)`.")
+            if block and not self._saved.values.get(label):
+                block.add_send(name, data := sends.prepare(self._delivery, name, message, wait))
+                return _sent(message, data)
+            sends.send(self._delivery, name, message, wait)
+            return _sent(message, self._saved.values[label])
+
+    @overload
+    async def asend(self, name: str, message: Message[T], *, delay: Duration | None = None) -> Message[T]: ...
+    @overload
+    async def asend(self, name: str, message: pipeline | group, *, delay: Duration | None = None) -> None: ...
+    async def asend(self, name: str, message: Any, *, delay: Duration | None = None) -> Any:
+        """As `send`, for an async actor."""
+        wait, block = self._send_arguments(delay)
+        with self._saved.using("send", name, labels.of_send) as label:
+            if block and not self._saved.values.get(label):
+                data = await asyncio.to_thread(sends.prepare, self._delivery, name, message, wait)
+                await block.aadd_send(name, data) if block.is_async else block.add_send(name, data)
+                return _sent(message, data)
+            await asyncio.to_thread(sends.send, self._delivery, name, message, wait)
+            return _sent(message, self._saved.values[label])
+
+    def _send_arguments(self, delay: Duration | None) -> tuple[int | None, Block | None]:
         self._require_running()
-        return open_transaction(self._delivery, connection)
+        if not (block := open_block(self._delivery)):
+            self._warn_if_in_transaction("A send")
+        return None if delay is None else options.duration("The delay of a send", delay), block
+
+    @overload
+    def transaction(  # type: ignore[overload-overlap]
+        self, connection: AsyncConnection[Any] | _AsyncSQLAlchemy, *, final: bool = True
+    ) -> AbstractAsyncContextManager[Completion]: ...
+    @overload
+    def transaction(
+        self, connection: object, *, final: bool = True
+    ) -> AbstractContextManager[Completion]: ...
+    def transaction(self, connection: Any, *, final: bool = True) -> Any:
+        """Commit what the block writes and the job's completion together, or neither.
+
+        `connection` is a psycopg 3 connection, a Django connection, or a SQLAlchemy session or connection, to
+        the database of the PostgreSQL store. For an async one, use `async with`. With `final=False` the
+        commit saves the block's `.progress`, and does not complete the job.
+        """
+        self._require_running()
+        block = Block(self._delivery, connection, options.flag("final", final))
+        return block.arun() if block.is_async else block.run()
+
+    def _warn_if_in_transaction(self, what: str) -> None:
+        if not self._warned and (open_block(self._delivery) or in_django_transaction()):
+            self._warned = True
+            logger.warning(
+                "%s of the actor %r is recorded inside an open database transaction. If that rolls back, the "
+                "record stays, and a later run does not repeat it. Move it out of the transaction, or write "
+                "rows and send messages in `attempt.transaction`.",
+                what,
+                self._delivery.job.actor[:200],
+            )
 
     def _require_running(self) -> None:
         self._require_own_process()
@@ -116,3 +238,7 @@ class Attempt:
     def _require_own_process(self) -> None:
         if os.getpid() != self._pid:
             raise RuntimeError("An attempt works only in its worker's process, not in one forked from it.")
+
+
+def _sent(given: object, stored: bytes) -> Message[Any] | None:
+    return None if isinstance(given, pipeline | group) else next(decode(stored))[0]

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from typing import Any, TypeVar, cast
 
 from dramatiq import Broker, Message, Worker, get_broker
@@ -33,20 +33,27 @@ class _Crash(BaseException):
     """Stands for the death of the process."""
 
 
-@dataclass
 class _Fault:
     """A fault that waits for its job to come to the point where it strikes."""
 
-    message_id: str
-    after_step: str | None
-    strike: Callable[[Delivery], None]
-    at_start: bool
-    struck: bool = False
+    def __init__(
+        self, message: Message[Any], strike: Callable[[Delivery], None], default: str, **after: object
+    ):
+        given = [(kind, at) for kind, at in after.items() if at is not None]
+        if len(given) > 1:
+            raise TypeError("A fault strikes at one point. Pass only one of the `after_` arguments.")
+        self.point: tuple[str, object] = given[0] if given else (default, 1)
+        self.struck = False
+        self._message_id = str(message.message_id)
+        self._strike = strike
+        self._counts: Counter[str] = Counter()
 
-    def strike_if_due(self, delivery: Delivery, step: str | None) -> None:
-        if not self.struck and (delivery.job.message_id, step) == (self.message_id, self.after_step):
-            self.struck = True
-            self.strike(delivery)
+    def strike_if_due(self, delivery: Delivery, kind: str, name: str = "") -> None:
+        if not self.struck and delivery.job.message_id == self._message_id:
+            self._counts[kind] += 1
+            if self.point == (kind, name or self._counts[kind]):
+                self.struck = True
+                self._strike(delivery)
 
 
 class _InlineBatcher:
@@ -77,6 +84,9 @@ class Harness:
 
     Each method sends a message, and returns when it and all that follows from it have ended. Delays and
     TTLs take no time. The records are in memory, whatever store the Fence has, and last for the block.
+
+    A fault strikes once: after the step or the send with a name, or after the nth checkpoint or commit of
+    `attempt.transaction`, counted from 1.
     """
 
     def __init__(self, broker: Broker | None = None) -> None:
@@ -110,28 +120,67 @@ class Harness:
         self.run(message)
         self._redeliver(message)
 
-    def lose_lease(self, message: Message[Any], *, after_step: str | None = None) -> None:
+    def lose_lease(
+        self,
+        message: Message[Any],
+        *,
+        after_step: str | None = None,
+        after_send: str | None = None,
+        after_checkpoint: int | None = None,
+        after_commit: int | None = None,
+    ) -> None:
         """The lease is lost in the first run, at its start or after a step.
 
         LeaseLost is raised at the next `check()` or step, or else as the actor returns, unless it is the
         last attempt.
         """
-        with self._staging(message, after_step, self._lapse, at_start=True):
-            self.run(message)
+        after = {
+            "step": after_step,
+            "send": after_send,
+            "checkpoint": after_checkpoint,
+            "commit": after_commit,
+        }
+        self._stage(message, _Fault(message, self._lapse, "start", **after))
 
-    def crash(self, message: Message[Any], *, after_step: str | None = None) -> None:
+    def crash(
+        self,
+        message: Message[Any],
+        *,
+        after_step: str | None = None,
+        after_send: str | None = None,
+        after_checkpoint: int | None = None,
+        after_commit: int | None = None,
+    ) -> None:
         """The worker dies in the first run: after a step, or else just before the completion is recorded."""
-        with self._staging(message, after_step, self._die, at_start=False):
-            self.run(message)
+        after = {
+            "step": after_step,
+            "send": after_send,
+            "checkpoint": after_checkpoint,
+            "commit": after_commit,
+        }
+        self._stage(message, _Fault(message, self._die, "end", **after))
 
-    def deploy(self, message: Message[Any], *, after_step: str | None = None) -> None:
+    def deploy(
+        self,
+        message: Message[Any],
+        *,
+        after_step: str | None = None,
+        after_send: str | None = None,
+        after_checkpoint: int | None = None,
+        after_commit: int | None = None,
+    ) -> None:
         """The worker is told to stop in the first run, and the job's `drain_timeout` passes.
 
         The run is handed over after a step, or else as the actor returns. A job with no `drain_timeout` goes
         on to its end, and so does a last attempt.
         """
-        with self._staging(message, after_step, self._stop_worker, at_start=False):
-            self.run(message)
+        after = {
+            "step": after_step,
+            "send": after_send,
+            "checkpoint": after_checkpoint,
+            "commit": after_commit,
+        }
+        self._stage(message, _Fault(message, self._stop_worker, "end", **after))
 
     def __enter__(self) -> Harness:
         self._gate = self._fence._gate_for(self._broker)
@@ -142,6 +191,8 @@ class Harness:
         site = self._site = self._fence._settle_on(self._broker)
         self._exit.callback(site.use, site.store)
         site.use(MemoryStore(clock=lambda: self._now))
+        site.testing = True
+        self._exit.callback(setattr, site, "testing", False)
         site.events.listeners.append(self._note)
         self._exit.callback(site.events.listeners.remove, self._note)
 
@@ -173,23 +224,22 @@ class Harness:
             wait_for_unknown=0,
         )
         self._crashed = False
-        chain.stages[Phase.RUNNING] = self._run_with_fault
+        chain.stages[Phase.RUNNING] = functools.partial(self._run_with_fault, chain.stages[Phase.RUNNING])
         chain.lease.quick_try = 0  # Waiting would not help.
         chain.lease.renew()
 
-    def _run_with_fault(self, delivery: Delivery) -> Phase:
+    def _run_with_fault(self, run: Callable[[Delivery], Phase], delivery: Delivery) -> Phase:
         chain, fault, claim = self._chain, self._fault, delivery.held
         assert chain
         if not fault or delivery.ending or delivery.message.failed:
-            return chain.lease_renewal.run(delivery)
-        claim.on_step = functools.partial(fault.strike_if_due, delivery)
-        if fault.at_start:
-            fault.strike_if_due(delivery, None)
-        phase = chain.lease_renewal.run(delivery)
+            return run(delivery)
+        delivery.saved.after = functools.partial(fault.strike_if_due, delivery)
+        fault.strike_if_due(delivery, "start")
+        phase = run(delivery)
         returned = delivery.ending is not None and delivery.ending.exception is None
         if returned:
             with suppress(_Crash):
-                fault.strike_if_due(delivery, None)
+                fault.strike_if_due(delivery, "end")
         if not self._crashed:
             chain.lease.renew()
         if self._crashed or (
@@ -248,24 +298,17 @@ class Harness:
         if delivery.drain_timeout < math.inf and not delivery.held.guard.spared:
             delivery.held.guard.stopping = Stop.HAND_OVER
 
-    @contextmanager
-    def _staging(
-        self,
-        message: Message[Any],
-        after_step: str | None,
-        strike: Callable[[Delivery], None],
-        *,
-        at_start: bool,
-    ) -> Iterator[None]:
-        fault = self._fault = _Fault(str(message.message_id), after_step, strike, at_start)
+    def _stage(self, message: Message[Any], fault: _Fault) -> None:
+        self._fault = fault
         try:
-            yield
+            self.run(message)
         finally:
             self._fault = None
         if not fault.struck:
+            kind, at = fault.point
             missed = (
-                f"never recorded a step {after_step!r}"
-                if after_step
-                else "never got that far under the fence"
+                f"recorded a {kind} {at!r}"
+                if kind not in ("start", "end")
+                else "got that far under the fence"
             )
-            raise AssertionError(f"The fault did not happen: the job {missed}.")
+            raise AssertionError(f"The fault did not happen: the job never {missed}.")

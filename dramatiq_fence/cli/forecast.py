@@ -62,6 +62,8 @@ def _why(decision: Decision, entry: Entry) -> str:
             return "Its last attempt was lost, so it fails with JobStalled."
         case Action.DEAD_LETTER, _:
             return "It was dead-lettered. It does not run, and the dead-letter queue keeps a copy."
+        case _ if entry.wakes:
+            return "It is snoozed, and only the delayed copy that its run sent wakes it."
         case _:
             return f"This attempt is {entry.state.label} and settled, so it does not run again."
 

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 from dramatiq import Message
 
-from ..delivery.steps import BEGUN
 from ..ledger import records
 from ..ledger.records import Seen
 from ..model import identity, outcome
+from ..model.labels import BEGUN
 from ..model.record import Entry, PastRun, State
 from ..model.watch import read_owner
 from ..stores.base import ABSENT, Session
@@ -39,6 +39,8 @@ class Found(NamedTuple):
 
     @property
     def standing(self) -> str:
+        if self.seen.entry and self.seen.entry.wakes:
+            return "snoozed"
         if not self.seen.lease:
             return "settled"
         if not is_live(self.left):
@@ -116,6 +118,7 @@ def story(session: Session, found: Found, *, values: bool) -> Report:
     report = {
         "lease_left": found.left,
         "error": error.get("type"),
+        "sleeps_until": (entry and entry.wakes) or None,
         "waits_for": _key_holder(session, found) if entry and entry.state is State.WAITING else None,
         "runs": [run._asdict() for run in _runs(entry)] if entry else [],
         "steps": [{"name": name, "recorded": data != BEGUN} for name, data in steps.items()],

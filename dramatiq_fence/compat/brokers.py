@@ -151,6 +151,15 @@ def namespace(broker: Any, given: str | None) -> str:
     return quoted if len(quoted) <= 64 else fingerprint(name)
 
 
+def limits_delays(broker: Broker) -> bool:
+    return ("dramatiq_sqs", "SQSBroker") in lineage(broker)
+
+
+def next_hop(broker: Broker, delay: int) -> int:
+    """The milliseconds of a delay that one enqueue can cover. SQS takes whole seconds, up to 15 minutes."""
+    return min(delay + 999, 900_000) if limits_delays(broker) else delay
+
+
 def dead_letter_ttl(broker: Any) -> int:
     if is_rabbitmq(broker):
         from dramatiq.brokers.rabbitmq import DEAD_MESSAGE_TTL

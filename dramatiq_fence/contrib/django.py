@@ -6,7 +6,7 @@ import threading
 from datetime import datetime
 from typing import Any
 
-from django.utils.timezone import now  # type: ignore[import-untyped, unused-ignore]
+from django.utils.timezone import now
 from django_dramatiq import middleware
 from dramatiq import Broker, Message
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
-from dramatiq import Actor, MessageProxy
+from dramatiq import Actor, Message, MessageProxy
 
 from ..compat import brokers, hooks
 from ..errors import SettingError
@@ -21,6 +21,7 @@ from ..model.record import Entry
 from ..stores.base import LEASE_ID_LENGTH
 from .installation import Installation
 from .phases import NEXT, CutShort, Phase, after_error
+from .saved import Saved
 
 if TYPE_CHECKING:
     from .follow_ups import FollowUps
@@ -38,10 +39,13 @@ class Delivery:
 
     claim: Claim | None = None
     ending: Ending | None = None
+    _saved: Saved | None = None
     follow_ups: FollowUps
     #: What `current_attempt` has returned for it.
     attempt: Any = None
     idempotency_key = ""
+    #: The milliseconds for which the actor has asked to sleep, if it has.
+    snooze: int | None = None
 
     def __init__(
         self,
@@ -110,6 +114,16 @@ class Delivery:
         assert self.claim
         return self.claim
 
+    @property
+    def saved(self) -> Saved:
+        """What the job keeps beside its record. The first to ask for it is the job's own thread."""
+        self._saved = self._saved or Saved(self.held)
+        return self._saved
+
+    def as_delivered(self) -> Message[Any]:
+        """The message before any hook or actor changed it, unless it is too large to have been kept."""
+        return Message.decode(self.job.body) if self.job.body else brokers.unwrap(self.message)
+
     def emit(self, name: str, entry: Entry | None = None, **fields: Any) -> None:
         if entry:
             fields = {"state": entry.state.label, "token": entry.token, "stalls": entry.stalls, **fields}
@@ -121,5 +135,5 @@ class Delivery:
             self.ending.clear()
         if self.claim:
             self.claim.guard.ending.clear()
-        self.attempt = self.refusal = None
+        self.attempt = self.refusal = self._saved = None
         vars(self).pop("follow_ups", None)

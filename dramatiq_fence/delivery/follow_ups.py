@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import partial
 from typing import Any, TypeVar
 
@@ -18,6 +19,7 @@ from ..ledger.waiting import WaitPolicy
 from ..model import identity, rules
 from ..model.ending import Ending
 from ..model.record import State
+from ..model.sends import Outgoing
 from . import idempotency
 from .delivery import CURRENT, Delivery
 from .phases import CutShort, Phase
@@ -34,6 +36,8 @@ MOST_INTERRUPTS = 3
 #: The phases in which the outcome is recorded and this delivery's to tell.
 TELLING = (Phase.RECORDED, Phase.FOLLOWED_UP, Phase.SETTLED)
 IN_DOUBT = "Counting a barrier was cut short. The group's callback may never be sent."
+#: Where `attempt.send` collects what a pipeline or a group enqueues, in place of the broker.
+COLLECTED: ContextVar[list[Outgoing] | None] = ContextVar("dramatiq_fence.collected", default=None)
 
 
 def tapped(hook: Hook, broker: Broker, message: MessageProxy, *args: Any, **kwargs: Any) -> None:
@@ -64,7 +68,7 @@ class FollowUps:
     ) -> None:
         self._settle = settle
         self._delivery = delivery
-        self._sender = sender
+        self.sender = sender
         self._waits = waits
         self._wait_for_unknown = wait_for_unknown
         #: For each hook that is done, and for the one being called, how many messages of each kind it sent.
@@ -120,7 +124,7 @@ class FollowUps:
             if hook.role not in (Role.RESULTS, Role.STATUS):
                 call()
         elif hook.role is Role.RESULTS:
-            self._insist(call)
+            self.insist(call)
         elif hook.name != "after_process_message":
             call()
         elif hook.role is Role.RETRIES and self._is_final():
@@ -143,7 +147,7 @@ class FollowUps:
             in_doubt(claim.entry)
             return
         disarm(delivery.installation.broker, delivery.message)
-        self._insist(partial(hook.middleware.rate_limiter_backend.add, "dramatiq-fence-probe", 0, 1000))
+        self.insist(partial(hook.middleware.rate_limiter_backend.add, "dramatiq-fence-probe", 0, 1000))
         try:
             if not claim.write(partial(rules.begin_count, delivery=delivery.id)):
                 raise CutShort(Phase.STALE)
@@ -169,16 +173,24 @@ class FollowUps:
 
     def enqueue(self, send: Send, message: Message[Any], delay: int | None) -> Message[Any]:
         """Send what this delivery's actor or hooks enqueue."""
+        if (collected := COLLECTED.get()) is not None:
+            collected.append((message, delay))
+            return message
         delivery, hook = self._delivery, self.calling
         own = str(message.message_id) == delivery.job.message_id and message.actor_name == delivery.job.actor
         in_actor = delivery.phase is Phase.RUNNING
         sends_itself = own and delivery.claim is not None and delivery.claim.entry.state is State.COMPLETED
-        if dropped := (in_actor or sends_itself) and idempotency.key_to_drop(delivery, message):
-            message = message.copy(options={"idempotency_key": False, identity.DROPPED_KEY: dropped})
+        given = message
+        message = idempotency.without_held_key(delivery, message) if in_actor or sends_itself else message
         if hook and delivery.phase in TELLING:
             # Here and not around the hook, which may have counted a barrier.
             return outlast_interrupts(self._follow_up, hook, send, message, delay, own, [])
-        if (own or dropped) and Phase.ADMITTED <= delivery.phase <= Phase.RUNNING:
+        # What `attempt.send` has stored comes with an identity of its own.
+        is_this_job = own and message.options.get(identity.DERIVED) in (
+            None,
+            delivery.message.options.get(identity.DERIVED),
+        )
+        if (is_this_job or message is not given) and Phase.ADMITTED <= delivery.phase <= Phase.RUNNING:
             self._sent_by_actor += 1
             message = self._derive(message, "actor", self._sent_by_actor)
         return send(message)
@@ -200,7 +212,7 @@ class FollowUps:
             ordinal.append(earlier + self._sent[kind])
         copy = self._derive(message, hook.source, ordinal[0])
         # What a barrier has released, nobody else would send: not even whoever takes the job over.
-        return self._insist(partial(send, copy), copy, irreplaceable=hook.role is Role.BARRIER)
+        return self.insist(partial(send, copy), copy, irreplaceable=hook.role is Role.BARRIER)
 
     def _resend(self, send: Send, message: Message[Any]) -> Message[Any]:
         """Send a dead letter again for a nack hook. It keeps its steps, if its record is settled first."""
@@ -209,14 +221,14 @@ class FollowUps:
                 raise CutShort(phase)
         except GaveUp:
             raise CutShort(None) from None
-        return self._insist(partial(send, message), message)
+        return self.insist(partial(send, message), message)
 
     def _retry(self, send: Send, message: Message[Any], delay: int | None) -> Message[Any]:
         if self._is_final():
             return message
         try:
             # A nonce per try: one whose reply was lost leaves a twin, which must not pass for a resend.
-            sent = self._insist(lambda: send(identity.with_nonce(message)), message)
+            sent = self.insist(lambda: send(identity.with_nonce(message)), message)
         except Exception:
             self._delivery.message.fail()
             raise
@@ -233,7 +245,7 @@ class FollowUps:
         parent = (delivery.job.key, claim.granted.origin, claim.entry.attempt, claim.entry.state.value)
         return identity.with_identity(message, *parent, *place)
 
-    def _insist(
+    def insist(
         self, write: Callable[[], T], message: Message[Any] | None = None, *, irreplaceable: bool = False
     ) -> T:
         """Repeat a write until it works. Only an error that is known to be permanent reaches the hook."""
@@ -257,7 +269,7 @@ class FollowUps:
         try:
             if not keep_waiting(0):
                 raise GaveUp("the follow-ups are no longer ours")
-            return self._sender.insist(write, keep_waiting, is_final)
+            return self.sender.insist(write, keep_waiting, is_final)
         except GaveUp:
             raise CutShort(Phase.STALE if claim.lost else None) from None
 

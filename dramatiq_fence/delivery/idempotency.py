@@ -44,22 +44,22 @@ def expire_key(claim: Claim, job: Job, after: int) -> None:
                 ledger.point(name, seen, rules.key_pointer(job, claim.entry), after, wait)
 
 
-def key_to_drop(delivery: Delivery, message: Message[Any]) -> str:
-    """The pointer of the message's key, if the job that sends it holds that key or descends from its holder.
+def without_held_key(delivery: Delivery, message: Message[Any]) -> Message[Any]:
+    """The message, less its idempotency key if the job that sends it holds that or descends from its holder.
 
     With the key, the message would be handed the holder's result, and its own work would never be done.
     """
     ours = delivery.policy.idempotency_pointer or delivery.message.options.get(identity.DROPPED_KEY)
     if not ours or message.actor_name != delivery.job.actor:
-        return ""
+        return message
     option = message.options.get("idempotency_key")
     if option is None:
         option = delivery.actor.options.get("idempotency_key")
     with suppress(SettingError):  # It is refused when it arrives.
         key = options.idempotency_key(option, message.args, message.kwargs)
         if identity.pointer_key(message.actor_name, key) == ours:
-            return str(ours)
-    return ""
+            return message.copy(options={"idempotency_key": False, identity.DROPPED_KEY: ours})
+    return message
 
 
 @contextmanager

@@ -21,6 +21,9 @@ LOOKUP_TIMEOUT = 5
 class Installation:
     """All that is known of a fence without a worker: its broker, its store and its settings."""
 
+    #: The Harness has put a store in memory in place of the fence's own.
+    testing = False
+
     def __init__(self, broker: Broker, store: Store | None, settings: Settings, events: Events) -> None:
         brokers.check(broker)
         self.broker = broker

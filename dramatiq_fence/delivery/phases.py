@@ -22,6 +22,8 @@ class Phase(IntEnum):
     RECORDED = auto()
     #: The run was interrupted, or another delivery has taken the job over.
     STALE = auto()
+    #: The actor has asked for the job to be run again later.
+    SNOOZED = auto()
     #: A follow-up goes on failing with an error that is not known to pass.
     STUCK = auto()
     #: The worker is stopping, and has given up on a store or a broker that is away.
@@ -46,11 +48,12 @@ NEXT = {
     Phase.RECEIVED: {Phase.CLAIMED, Phase.RETURNING, Phase.DROPPED, Phase.REJECTED},
     Phase.CLAIMED: {Phase.ADMITTED, Phase.RETURNING},
     Phase.ADMITTED: {Phase.RUNNING},
-    Phase.RUNNING: {Phase.ENDED, Phase.STALE},
+    Phase.RUNNING: {Phase.ENDED, Phase.SNOOZED, Phase.STALE, Phase.STUCK},
     Phase.ENDED: {Phase.RECORDED, Phase.STALE},
     Phase.RECORDED: {Phase.FOLLOWED_UP, Phase.STALE, Phase.STUCK},
     Phase.FOLLOWED_UP: {Phase.SETTLED, Phase.RETURNING, Phase.STALE, Phase.STUCK},
     Phase.STALE: {Phase.RETURNING},
+    Phase.SNOOZED: {Phase.DROPPED},
     Phase.STUCK: {Phase.REJECTED},
     Phase.ABANDONED: {Phase.LEFT},
     Phase.RETURNING: {Phase.DROPPED},

@@ -10,8 +10,7 @@ from functools import partial
 from ..ledger.batcher import TICK, GaveUp, KeepWaiting
 from ..ledger.records import Ledger, Seen
 from ..ledger.waiting import WaitPolicy
-from ..model import rules
-from ..model.identity import random_hex
+from ..model import labels, rules
 from ..model.record import Entry
 from .guard import Guard, Stop
 from .lease import Lease, Term
@@ -25,9 +24,6 @@ class Claim:
 
     The job's own thread, its steps and the watchdog may all write at once: each write is a compare-and-set.
     """
-
-    #: Called with the name of each step that is recorded. The Harness strikes its faults here.
-    on_step: Callable[[str], None] = staticmethod(lambda name: None)
 
     def __init__(
         self, ledger: Ledger, lease: Lease, waits: WaitPolicy, key: str, delivery: str, seen: Seen, term: Term
@@ -163,36 +159,49 @@ class Claim:
 
         self.update(rule, keep_waiting, aside=True)
 
-    def recorded_steps(self, keep_waiting: KeepWaiting) -> dict[str, bytes]:
-        prefix = self.entry.steps
-        if not prefix:
+    @property
+    def prefix(self) -> str:
+        """What the names of the values beside the record begin with, once it has any."""
+        entry = self.seen.entry
+        return (entry and entry.steps) or self.entry.steps or self.id[:8]
+
+    def read_saved(self, keep_waiting: KeepWaiting) -> dict[str, bytes]:
+        """The values beside the record, by label."""
+        if not (self.seen.entry and self.seen.entry.steps):
             return {}
-        steps = self.ledger.call(lambda session: session.steps(self.key), keep_waiting, long=True)
-        return {name[len(prefix) :]: data for name, data in steps.items() if name.startswith(prefix)}
+        stored = self.ledger.call(lambda session: session.steps(self.key), keep_waiting, long=True)
+        return labels.by_label(self.prefix, stored)
 
-    def put_step(self, name: str, data: bytes, keep_waiting: KeepWaiting) -> bool:
-        """False if a newer run has been granted."""
-        prefix = self.entry.steps or random_hex(8)
+    def open_saved(self, keep_waiting: KeepWaiting) -> bool:
+        """Have the record name its prefix. False if a newer run has been granted."""
 
-        def open_steps(entry: Entry) -> Entry | None:
-            return entry._replace(steps=entry.steps or prefix) if rules.owns_run(entry, self.id) else None
+        def rule(entry: Entry) -> Entry | None:
+            return entry._replace(steps=entry.steps or self.prefix) if self._may_save(entry) else None
 
-        while True:
+        return bool(self.seen.entry and self.seen.entry.steps) or self.update(rule, keep_waiting, aside=True)
+
+    def put_saved(self, label: str, data: bytes, keep_waiting: KeepWaiting) -> bool:
+        """Write a value beside the record. False if a newer run has been granted."""
+        while not self.offline:
+            if not self.open_saved(keep_waiting):
+                return False
             seen = self.seen
             if not (seen.entry and seen.entry.steps):
-                if not self.update(open_steps, keep_waiting, aside=True):
-                    return False
-            elif not rules.owns_run(seen.entry, self.id):
+                continue  # The record has vanished just now.
+            if not self._may_save(seen.entry):
                 return False
-            elif self._put(seen.version, seen.entry.steps + name, data, keep_waiting):
-                return True
-            else:
-                self.refresh(keep_waiting)
-                if self.seen.version == seen.version:
-                    time.sleep(0.005)  # The row is locked.
+            if self._put(seen.version, labels.stored_name(seen.entry.steps, label), data, keep_waiting):
+                break
+            self.refresh(keep_waiting)
+            if self.seen.version == seen.version:
+                time.sleep(0.005)  # The row is locked.
+        return True
+
+    def _may_save(self, entry: Entry) -> bool:
+        return self.id in (entry.run, entry.holder)
 
     def note_progress(self, keep_waiting: KeepWaiting) -> None:
-        """Note in the record, once per run, that a new step has been recorded."""
+        """Note in the record, once per run, that a new step or checkpoint has been saved."""
         if not self.entry.progressed:
             self.update(partial(rules.note_progress, delivery=self.id), keep_waiting, aside=True)
 

@@ -207,10 +207,11 @@ class Guard:
                 resume, value = coroutine.throw, _Cancelled(*self.interrupt().args) if ours else error
 
     @contextmanager
-    def shield(self) -> Iterator[None]:
+    def shield(self, *, even_if_stopping: bool = False) -> Iterator[None]:
         """Hold interrupts back until the block has ended."""
         with self._lock:
-            self._raise_if_stopping()
+            if not even_if_stopping:
+                self._raise_if_stopping()
             self._shields.append(thread := threading.get_ident())
         try:
             yield

@@ -43,11 +43,11 @@ NOTHING = Seen()
 
 
 def entry_write(key: str, expected: str, entry: Entry, version: str = "") -> Write:
-    keep = None if entry.lease else entry.record_ttl
+    # A snoozed job is in the hands of the broker, as a retry is. Nobody has to rescue it.
+    lease = "" if entry.wakes else entry.lease
+    keep = None if lease else entry.record_ttl
     data = record.encode(entry)
-    return Write(
-        key, expected, version or random_hex(VERSION_LENGTH), data, entry.lease, keep, bool(entry.steps)
-    )
+    return Write(key, expected, version or random_hex(VERSION_LENGTH), data, lease, keep, bool(entry.steps))
 
 
 def _leave_out(key: str, entry: Entry, refusal: WriteRefused) -> dict[str, bytes]:
@@ -104,7 +104,7 @@ class Ledger:
                 left_out |= _leave_out(key, entry, refusal)
                 continue
             if reply is True:
-                return True, Seen(write.version, entry, None, entry.lease)
+                return True, Seen(write.version, entry, None, write.lease)
             if (reply.version if reply else ABSENT) == seen.version:
                 # The row is locked: another write to it, or a job's own transaction, is committing.
                 pause = min(locked_for + 0.002, TICK)

@@ -20,7 +20,10 @@ from ..delivery.delivery import Delivery
 from ..delivery.follow_ups import WAIT_FOR_UNKNOWN, FollowUps
 from ..delivery.installation import Installation
 from ..delivery.phases import CutShort, Phase
+from ..delivery.sends import enqueue_pending
+from ..delivery.snoozing import put_to_sleep
 from ..lease.announcer import Announcer
+from ..lease.guard import Place
 from ..lease.lease import Lease, call_timeout, retry_pause, steady_clock
 from ..lease.lookout import Lookout
 from ..lease.presence import Presence
@@ -108,13 +111,14 @@ class Chain:
             Phase.RECEIVED: self._record_check.claim,
             Phase.CLAIMED: self._admit,
             Phase.ADMITTED: self._call_before_hooks,
-            Phase.RUNNING: self.lease_renewal.run,
+            Phase.RUNNING: self._call_actor,
             Phase.ENDED: self._record_check.record,
             Phase.RECORDED: self._call_after_hooks,
             Phase.FOLLOWED_UP: self._settle,
             Phase.SETTLED: self._acknowledge,
             # The ways out.
             Phase.STALE: self._stall_suppression.silence,
+            Phase.SNOOZED: partial(put_to_sleep, self._tell_of_skip, sender),
             Phase.STUCK: self._stall_suppression.set_aside,
             Phase.ABANDONED: self._stall_suppression.abandon,
             Phase.RETURNING: self._stall_suppression.put_back,
@@ -136,6 +140,7 @@ class Chain:
 
     def _call_before_hooks(self, delivery: Delivery) -> Phase:
         delivery.message.options.pop(identity.DEFERRALS, None)
+        delivery.message.options.pop(identity.WAKES, None)
         if not delivery.ending or delivery.ending.from_record:
             try:
                 self._plain.emit_before("process_message", delivery.message)
@@ -145,9 +150,15 @@ class Chain:
                 delivery.ending = delivery.ending or Ending(exception=veto)
         return Phase.RUNNING
 
+    def _call_actor(self, delivery: Delivery) -> Phase:
+        if delivery.held.guard.place is Place.BEFORE and not delivery.ending:
+            enqueue_pending(delivery)
+        return self.lease_renewal.run(delivery)
+
     def _call_after_hooks(self, delivery: Delivery) -> Phase:
         ending = delivery.ending
         assert ending
+        enqueue_pending(delivery)
         self._stall_suppression.tell_of_exhaustion(delivery)
         _stuff_exception(delivery)
         if ending.exception is None or ending.exception is sys.exc_info()[1]:

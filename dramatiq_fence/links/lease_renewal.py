@@ -108,7 +108,9 @@ class LeaseRenewal:
             actors.surround_coroutines(_guard_coroutine)
             delivery.held.pace.mark()
             delivery.ending = guard.call(partial(delivery.actor, *message.args, **message.kwargs))
-        return Phase.ENDED if delivery.ending else Phase.STALE
+        if delivery.ending:
+            return Phase.ENDED
+        return Phase.STALE if delivery.snooze is None else Phase.SNOOZED
 
     def hand_over_if_due(self, delivery: Delivery, stopping_for: float) -> None:
         """Stop a run whose worker was told to stop its `drain_timeout` ago."""

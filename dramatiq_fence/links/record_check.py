@@ -24,8 +24,6 @@ from ..stores.base import VERSION_LENGTH
 
 RUN_AGAIN = "To run it again, send a new message, or this one with a new message_id."
 
-#: A retry that has not begun this many lease TTLs after it was due may have been lost.
-OVERDUE_TTLS = 10
 KEY_REFUSALS = {
     KeyVerdict.CONFLICT: ("idempotency-conflict", "is in use with other arguments"),
     KeyVerdict.REUSE: ("result-not-kept", "is that of a completed job whose result could not be recorded"),
@@ -43,6 +41,8 @@ class RecordCheck:
         """Claim the job's record, or find that this delivery is a duplicate."""
         if delivery.claim:
             return Phase.CLAIMED
+        if brokers.limits_delays(delivery.installation.broker) and delivery.job.wakes > time.time() * 1000:
+            return Phase.RETURNING  # It has slept for only a part of its time.
         decision, found = self._admission.claim(delivery)
         action, _, rejected = decision
         # A retry is no incident, and nor is one that has to wait for the last attempt's follow-ups.
@@ -54,6 +54,9 @@ class RecordCheck:
             reason = "kept-apart" if decision is KEPT_APART else rejected or "held"
             delivery.emit("job_deferred", found, reason=reason, level=level)
             return Phase.RETURNING
+        if action is Action.ACK and found and found.wakes:
+            delivery.emit("job_snoozed", found, reason="duplicate")
+            return Phase.DROPPED
         if action in (Action.ACK, Action.DEAD_LETTER):
             delivery.emit("job_already_completed", found, source="store", detail=RUN_AGAIN)
             return Phase.DROPPED if action is Action.ACK else Phase.REJECTED
@@ -69,6 +72,8 @@ class RecordCheck:
         claim = delivery.held
         if claim.entry.state not in FINISHED:
             verdict, owner = idempotency.take_key(claim, delivery.job)
+            if verdict is KeyVerdict.TAKE:
+                delivery.saved.load()
             # The claim may have waited for the store for longer than the lease that it names.
             if verdict is KeyVerdict.WAIT or not claim.await_cover():
                 reason = "idempotency-key" if verdict is KeyVerdict.WAIT else "held"
@@ -81,6 +86,7 @@ class RecordCheck:
                 return Phase.ADMITTED
             if not self._write(delivery, done):
                 return Phase.RETURNING
+        delivery.saved.load()
         delivery.ending = Ending.of(claim.entry)
         return Phase.ADMITTED
 
@@ -144,7 +150,9 @@ class RecordCheck:
         dead, retry_delay = delivery.message.failed, delivery.follow_ups.retry_delay
         # The record has to be there when the dead letter is resent, or the retry arrives.
         outlive = brokers.dead_letter_ttl(installation.broker) if dead else 0
-        overdue = 0 if retry_delay is None else retry_delay + OVERDUE_TTLS * installation.settings.lease_ttl
+        overdue = (
+            0 if retry_delay is None else retry_delay + rules.OVERDUE_TTLS * installation.settings.lease_ttl
+        )
         outlive = max(outlive, overdue)
         if not (claim.offline or claim.lost):
             claim.ledger.alias(job, claim.entry.record_ttl + outlive)

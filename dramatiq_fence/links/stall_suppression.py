@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-
-from dramatiq import Message
 
 from ..compat import brokers
 from ..compat.hooks import Hook, Role
@@ -62,12 +61,11 @@ class StallSuppression:
                 return Phase.DROPPED
         delayed = not (claim and claim.guard.hit and not claim.lost)
         longest = min(delivery.installation.settings.lease_ttl, LONGEST_DEFERRAL)
-        self._sender.send_copy(
-            Message.decode(job.body) if job.body else brokers.unwrap(delivery.message),
-            self._waits.until_shutdown,
-            deferrals=delivery.deferrals + delayed,
-            delay=min(FIRST_DEFERRAL << min(delivery.deferrals, 10), longest) if delayed else 0,
-        )
+        delay = min(FIRST_DEFERRAL << min(delivery.deferrals, 10), longest) if delayed else 0
+        if not claim and (asleep_for := job.wakes - int(time.time() * 1000)) > 0:
+            delay = brokers.next_hop(delivery.installation.broker, asleep_for)
+        copy, deferrals = delivery.as_delivered(), delivery.deferrals + delayed
+        self._sender.send_copy(copy, self._waits.until_shutdown, deferrals=deferrals, delay=delay)
         return Phase.DROPPED
 
     def set_aside(self, delivery: Delivery) -> Phase:

@@ -21,6 +21,7 @@ LEVELS = {
     "job_ran_unfenced": logging.DEBUG,
     "job_refused": logging.ERROR,
     "job_rescued": logging.WARNING,
+    "job_snoozed": logging.DEBUG,
     "job_stalled": logging.ERROR,
     "follow_up_failed": logging.ERROR,
     "last_attempt_spared": logging.WARNING,

@@ -24,6 +24,8 @@ DEFERRALS = "fence_deferrals"
 DROPPED_KEY = "fence_dropped_key"
 #: Tells each sending to RabbitMQ from the others, as the broker has no id for a copy.
 SENDING = "fence_sending"
+#: On the copy that ends a snooze: the run that snoozed, and when the job wakes, in ms since the epoch.
+WAKES = "fence_wakes"
 
 GROUP = "group_completion_uuid"
 WORKFLOW = "workflow_completion_callbacks"
@@ -56,6 +58,9 @@ class Job(NamedTuple):
     digests: tuple[str, ...] = ()
     #: On RabbitMQ, "@" and the message's SENDING option, if it has one.
     sending: str = ""
+    #: If this copy ends a snooze: the run that snoozed, and when.
+    woken_run: str = ""
+    wakes: int = 0
 
 
 def random_hex(length: int) -> str:
@@ -123,6 +128,11 @@ def describe(message: Message[Any], redelivered: bool = False, copy_id: str = ""
         body = b""
     created = message.message_timestamp
     digests = arguments.digests(message.args, message.kwargs)
+    match message.options.get(WAKES):
+        case [str(woken_run), int(wakes)]:
+            pass
+        case _:
+            woken_run, wakes = "", 0
     return Job(
         job_key(message),
         str(message.message_id),
@@ -136,6 +146,8 @@ def describe(message: Message[Any], redelivered: bool = False, copy_id: str = ""
         redelivered,
         body if len(body) <= MAX_SIZE else b"",
         digests if len(digests) > 1 else (),
+        woken_run=woken_run,
+        wakes=wakes,
     )
 
 

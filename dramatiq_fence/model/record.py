@@ -14,7 +14,7 @@ class State(str, Enum):
     RUNNING = "r"
     #: Its run stopped after LeaseLost.
     INTERRUPTED = "i"
-    #: Handed back before it started, or handed over by a worker that was stopping.
+    #: Handed back before it started, handed over by a worker that was stopping, or snoozed.
     WAITING = "w"
     COMPLETED = "c"
     FAILED = "f"
@@ -89,8 +89,10 @@ class Entry(NamedTuple):
     dead_letters: tuple[str, ...] = ()
     #: How many of its stalls do not count against its limits, because the lost run had made progress.
     forgiven: int = 0
-    #: The latest run has recorded a new step.
+    #: The latest run has recorded a new step, or changed its checkpoint.
     progressed: bool = False
+    #: When a snoozed job wakes, in milliseconds since the epoch. Its record is in no lease's index till then.
+    wakes: int = 0
 
     body: bytes = b""
     result: bytes = b""

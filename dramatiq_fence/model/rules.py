@@ -18,6 +18,8 @@ MAX_SETTLED_RESULT = 1024
 MEMORY = 20
 #: How many of a job's lost runs can be forgiven for their progress.
 MAX_FORGIVEN = 100
+#: A retry or a snoozed job that has not begun this many lease TTLs after it was due may have been lost.
+OVERDUE_TTLS = 10
 STALLED_TEXT = "job stalled more than allowable limit"
 STALLED_ERROR = {
     "module": "dramatiq_fence.errors",
@@ -108,6 +110,11 @@ def decide(
     if not entry.lease or job.attempt < entry.attempt:
         return Decision(Action.ACK)
 
+    if entry.wakes:
+        # The copy that wakes the job is on the broker, so no other is needed unless that one is lost.
+        if job.woken_run != entry.run and me.now < entry.wakes + OVERDUE_TTLS * entry.ttl:
+            return Decision(Action.ACK)
+        return Decision(Action.RUN, _restart(entry, job, policy, me, entry.stalls))
     if not (holder_gone or entry.queued):
         return Decision(Action.DEFER)
     if entry.state in FINISHED:
@@ -268,6 +275,14 @@ def hand_over(entry: Entry, delivery: str) -> Entry | None:
     return waiting
 
 
+def snooze(entry: Entry, delivery: str, wakes: int, outlive: int) -> Entry | None:
+    """End a run until `wakes`. The record keeps a lease's id: version 0.1 would drop a job that had none."""
+    if entry.holder != delivery or entry.state is not State.RUNNING:
+        return None
+    asleep = entry._replace(state=State.WAITING, queued=True, wakes=wakes, seen=entry.seen[:1], body=b"")
+    return asleep._replace(record_ttl=entry.record_ttl + outlive)
+
+
 def note_progress(entry: Entry, delivery: str) -> Entry | None:
     running = owns_run(entry, delivery) and entry.state is State.RUNNING
     return entry._replace(progressed=True) if running else None
@@ -310,7 +325,7 @@ def finish(entry: Entry, done: Entry) -> Entry | None:
 
 def send_on(entry: Entry, run: str, done: Entry) -> Entry | None:
     """Record an outcome from the journal. It is settled already if its run went on without the store."""
-    if not done.lease:
+    if not done.lease or done.wakes:
         return done if entry.holder == run else None
     return finish(entry, done) if entry.state in (State.RUNNING, State.STALLED) else None
 

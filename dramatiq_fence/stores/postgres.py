@@ -55,6 +55,19 @@ class PostgresStore(Store):
         """An UPDATE for the user's own transaction. It changes a row only if that has `write.expected`."""
         return self._schema.queries["swap_in_transaction"], {"namespace": namespace, **write._asdict()}
 
+    def put_statement(self, namespace: str, key: str, name: str, data: bytes) -> tuple[str, dict[str, Any]]:
+        """A write of a value beside the row, in the user's own transaction. It returns a row if made."""
+        values = {"namespace": namespace, "key": key, "name": name, "data": data}
+        return self._schema.queries["put_in_transaction"], values
+
+    def names_statement(self, namespace: str, key: str, names: list[str]) -> tuple[str, dict[str, Any]]:
+        """A SELECT of the names, among these, of values beside the row, in the user's own transaction."""
+        return self._schema.queries["names_in_transaction"], {
+            "namespace": namespace,
+            "key": key,
+            "names": names,
+        }
+
     def version_statement(self, namespace: str, key: str) -> tuple[str, dict[str, Any]]:
         """A SELECT of the row's `version`, for the user's own connection."""
         return self._schema.queries["version_in_transaction"], {"namespace": namespace, "key": key}

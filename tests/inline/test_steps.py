@@ -7,6 +7,7 @@ import dramatiq
 import pytest
 
 from dramatiq_fence import current_attempt
+from tests.delivery.local import drain, working
 
 
 def test_a_retry_gets_a_steps_value_without_calling_it(app, harness):
@@ -124,8 +125,10 @@ def test_there_is_no_attempt_outside_a_fenced_run(app, harness):
         kept[1].step("late", int)
 
 
-def test_a_transaction_needs_the_postgres_store(app, harness):
-    harness.run(app.actor(lambda: current_attempt().transaction(None), max_retries=0).message())
+def test_a_transaction_needs_the_postgres_store(app):
+    app.actor(lambda: current_attempt().transaction(None), max_retries=0).send()
+    with working(app.broker):
+        drain(app.broker)
     assert "needs the PostgreSQL store" in app.failures[0]["message"]
 
 

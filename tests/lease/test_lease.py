@@ -181,7 +181,7 @@ def test_a_step_after_the_report_of_a_stall_leaves_the_run_its_own_record(proces
     reported = claim.entry._replace(state=State.STALLED, holder="other", lease="other", record_ttl=60_000)
     reported = rules.settle(reported, "other", dead_letter="") if settled else reported
     process.ledger.update("key", claim.seen, lambda _: reported, bool)
-    assert claim.put_step("first", b"", bool)
+    assert claim.put_saved("first", b"", bool)
     assert (claim.entry.holder, claim.entry.lease) == ("me", process.lease.term.id)
 
 

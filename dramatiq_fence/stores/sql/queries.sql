@@ -156,6 +156,17 @@ WHERE key = %(key)s AND namespace = %(namespace)s AND expires > statement_timest
   AND %(expected)s::text IN (version, '*')
 RETURNING true
 
+-- name: put_in_transaction
+INSERT INTO {schema}.steps (key, namespace, name, data)
+SELECT key, namespace, %(name)s, %(data)s FROM {schema}.records
+WHERE key = %(key)s AND namespace = %(namespace)s AND expires > statement_timestamp()
+ON CONFLICT (key, namespace, name) DO UPDATE SET data = excluded.data
+RETURNING true
+
+-- name: names_in_transaction
+SELECT name FROM {schema}.steps
+WHERE key = %(key)s AND namespace = %(namespace)s AND name = ANY (%(names)s::text[]) AND data <> ''
+
 -- name: version_in_transaction
 SELECT version FROM {schema}.records
 WHERE key = %(key)s AND namespace = %(namespace)s AND expires > statement_timestamp()

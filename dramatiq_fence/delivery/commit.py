@@ -1,0 +1,201 @@
+"""What the fence adds to an actor's own transaction: the job's completion or progress, and its sends."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Generator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from ..compat.brokers import lineage
+from ..errors import SettingError
+from ..ledger.batcher import TICK, GaveUp
+from ..ledger.records import Seen, entry_write
+from ..model import labels, outcome, rules
+from ..model.record import Entry, State
+from . import sends, steps
+from .delivery import Delivery
+
+OTHER_DATABASE = "attempt.transaction needs a connection to the database that the fence's store is in."
+
+#: Yields each statement to execute in the transaction, with its parameters, and is sent its rows.
+Statements = Generator[tuple[str, Any], list[Any], None]
+
+
+@dataclass
+class Completion:
+    """What the block of `attempt.transaction` can set, to have it committed with its own writes."""
+
+    #: The job's result if its actor returns None, or never gets to return.
+    result: Any = None
+    #: What `attempt.progress` will be. At first it is what that is now.
+    progress: Any = None
+
+
+class Commit:
+    """One block of `attempt.transaction`, as statements for PostgreSQL."""
+
+    def __init__(self, delivery: Delivery, final: bool) -> None:
+        self._delivery = delivery
+        self._claim, self._saved = delivery.held, delivery.saved
+        self._store: Any = delivery.installation.store
+        self._namespace = delivery.installation.namespace
+        self._final = final
+        self.completion = Completion(progress=steps.progress(self._saved))
+        self._progress_before = outcome.pack_result(self.completion.progress)
+        #: The block's sends by name, and all the values that it commits by label.
+        self.sends: dict[str, bytes] = {}
+        self._values: dict[str, bytes] = {}
+        #: Says whether each send has escaped the rollback of a savepoint. Only the Harness needs it.
+        self.marks: dict[str, Callable[[], bool]] = {}
+        self._written: Seen | None = None
+        self._term = self._claim.term
+        self._done = False
+
+    def add_send(self, name: str, data: bytes) -> Statements:
+        """Write a send at once, so that it shares the fate of the savepoint that it is in."""
+        with self._saved.waiting():
+            if not self._claim.open_saved(self._saved.keep_waiting):
+                raise self._claim.guard.interrupt()
+        self.sends[name] = data
+        if not (yield self._put(labels.of_send(name), data)):
+            raise SettingError(OTHER_DATABASE)
+
+    def _put(self, label: str, data: bytes) -> tuple[str, Any]:
+        name = labels.stored_name(self._claim.prefix, label)
+        statement: tuple[str, Any] = self._store.put_statement(self._namespace, self._claim.key, name, data)
+        return statement
+
+    def end(self) -> Statements:
+        """Fence the transaction by a write to the record. A superseded run gets LeaseLost."""
+        claim, rule = self._claim, self._rule()
+        # If the process freezes before its COMMIT, the server ends the transaction and frees the record.
+        limit = str(min(claim.lease.ttl, 2**31 - 1))
+        yield "SELECT set_config('idle_in_transaction_session_timeout', %s, true)", [limit]
+        while True:
+            seen, self._term = claim.seen, claim.lease.term
+            if self._final and seen.entry and seen.entry.state is State.STALLED and seen.entry.lease:
+                time.sleep(TICK)  # The report of the stall must not come after the success.
+                self._catch_up("")
+            elif entry := claim.next_entry(rule, seen, self._term):
+                write = entry_write(claim.key, seen.version, entry)
+                if (yield self._store.swap_statement(self._namespace, write)):
+                    break
+                self._catch_up(seen.version)
+            else:
+                raise claim.guard.interrupt()
+        if self.sends:
+            names = {labels.stored_name(claim.prefix, labels.of_send(name)): name for name in self.sends}
+            found = yield self._store.names_statement(self._namespace, claim.key, list(names))
+            self._keep_sends({names[name] for (name,) in found})
+        if labels.PROGRESS in self._values:
+            yield self._put(labels.PROGRESS, self._values[labels.PROGRESS])
+        self._written = Seen(write.version, entry, None, entry.lease)
+
+    def _rule(self) -> Callable[[Entry], Entry | None]:
+        """What the commit does to the record."""
+        claim = self._claim
+        progress = steps.pack_progress(self.completion.progress)
+        changed = progress != self._progress_before
+        if changed:
+            self._values[labels.PROGRESS] = progress
+        result = outcome.pack(self.completion.result) if self._final else b""
+        done = claim.entry._replace(state=State.COMPLETED, result=result)
+
+        def rule(entry: Entry) -> Entry | None:
+            if changed:
+                entry = entry._replace(steps=entry.steps or claim.prefix, progressed=True)
+            if self._final:
+                return rules.finish(entry, done)
+            return entry if rules.owns_run(entry, claim.id) else None
+
+        return rule
+
+    def _keep_sends(self, names: set[str]) -> None:
+        self._values |= {labels.of_send(name): self.sends[name] for name in names}
+
+    def _catch_up(self, version: str) -> None:
+        """After a statement missed the record, which we believed to have `version`."""
+        claim = self._claim
+        try:
+            with claim.pace.waiting_for_store():
+                claim.refresh(claim.waits.until_shutdown)
+                if claim.seen.entry is None:
+                    claim.adopt(claim.waits.until_shutdown)
+        except GaveUp:
+            raise claim.guard.interrupt() from None
+        if not rules.owns_run(claim.seen.entry, claim.id):
+            raise claim.guard.interrupt()
+        if claim.seen.version == version:
+            raise SettingError(OTHER_DATABASE)
+
+    def committed(self) -> None:
+        """Note that the transaction has ended without an error. If it was not rolled back, it committed."""
+        if self._written and not self._done:
+            self._saved.values |= self._values
+            self._claim.note(self._written, self._term)
+            self._claim.pace.mark()
+            if self._final:
+                self._claim.guard.spare()
+            self._done = True
+
+    @property
+    def is_in_doubt(self) -> bool:
+        """Whether COMMIT may have been applied, though it raised."""
+        return self._written is not None and not self._done
+
+    def close(self) -> None:
+        """Enqueue the sends that were committed, and free the names of the others."""
+        if self.is_in_doubt:
+            self._resolve()
+        if self._done:
+            self._saved.after("commit", "")
+        for name in self.sends:
+            if not self._saved.values.get(labels.of_send(name)):
+                self._saved.free(labels.of_send(name))
+            else:
+                with suppress(Exception):  # The commit stands. The send is tried again with the follow-ups.
+                    sends.enqueue_now(self._delivery, name, is_committed=True)
+
+    def _resolve(self) -> None:
+        """Learn from the store what became of the commit. A write to the record waits for its lock."""
+        with self._saved.waiting():
+            if not self._claim.update(self._touch, self._saved.keep_waiting):
+                raise self._claim.guard.interrupt()
+            self._saved.load()
+
+    def _touch(self, entry: Entry) -> Entry | None:
+        return entry if rules.owns_run(entry, self._claim.id) else None
+
+
+class HarnessCommit(Commit):
+    """Writes to the store in memory, right after the commit. No staged fault strikes between the two."""
+
+    def add_send(self, name: str, data: bytes) -> Statements:
+        self.sends[name] = data
+        yield from ()
+
+    def end(self) -> Statements:
+        self._claim.check()
+        self._pending = self._rule()
+        self._keep_sends({name for name in self.sends if self.marks[name]()})
+        yield from ()
+
+    _pending: Callable[[Entry], Entry | None] | None = None
+
+    def committed(self) -> None:
+        if self._pending and not self._done:
+            self._claim.update(self._pending, self._saved.keep_waiting)
+            for label, data in self._values.items():
+                self._saved.put(label, data)
+            self._written, self._term = self._claim.seen, self._claim.term
+            super().committed()
+
+
+def new_commit(delivery: Delivery, final: bool) -> Commit:
+    if delivery.installation.testing:
+        return HarnessCommit(delivery, final)
+    if ("dramatiq_fence", "PostgresStore") not in lineage(store := delivery.installation.store):
+        raise SettingError(f"attempt.transaction needs the PostgreSQL store, not {store!r}.")
+    return Commit(delivery, final)

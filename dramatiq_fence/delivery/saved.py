@@ -1,0 +1,83 @@
+"""What a job keeps beside its record, for its later runs: its steps, its progress and its sends."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from ..lease.claim import Claim
+from ..ledger.batcher import GaveUp, KeepWaiting
+from ..model import labels
+
+
+class Saved:
+    """One delivery's copy of those values, and its way to write them. Any of the run's threads may use it."""
+
+    #: Called with "step", "checkpoint", "send" or "commit", and any name, after each. For the Harness.
+    after: Callable[[str, str], None] = staticmethod(lambda kind, name: None)
+
+    def __init__(self, claim: Claim) -> None:
+        self.claim = claim
+        #: By label. A step that has only begun has none.
+        self.values: dict[str, bytes] = {}
+        self._used: set[str] = set()
+        self._lock = threading.Lock()
+
+    def load(self) -> None:
+        """Read what earlier runs have saved. It costs nothing if the record says that none did."""
+        try:
+            stored = self.claim.read_saved(self.claim.waits.for_store)
+        except GaveUp:
+            if not self.claim.waits.runs_without_store:
+                raise
+        else:
+            self.values |= {label: data for label, data in stored.items() if data != labels.BEGUN}
+
+    @contextmanager
+    def using(self, kind: str, name: str, label_of: Callable[[str], str]) -> Iterator[str]:
+        """Reserve the name of a step or a send, and hold LeaseLost back until the block has ended."""
+        if not (isinstance(name, str) and 0 < len(name) <= labels.MAX_NAME_LENGTH):
+            raise ValueError(f"A {kind}'s name is a string of 1 to {labels.MAX_NAME_LENGTH} characters.")
+        label = label_of(name)
+        with self.claim.guard.shield():
+            with self._lock:
+                if label in self._used:
+                    raise ValueError(
+                        f"The {kind} {name!r} was used before in this run. In a loop, add the index."
+                    )
+                self._used.add(label)
+            try:
+                yield label
+            except BaseException:
+                self.free(label)
+                raise
+
+    def free(self, label: str) -> None:
+        """Let the actor use a name again, as nothing came of it."""
+        self._used.discard(label)
+
+    def put(self, label: str, data: bytes, keep_waiting: KeepWaiting | None = None) -> None:
+        """Write a value from inside the actor. A run that has been superseded gets LeaseLost."""
+        with self.waiting():
+            if not self.claim.put_saved(label, data, keep_waiting or self.keep_waiting):
+                raise self.claim.guard.interrupt()
+
+    def note_progress(self) -> None:
+        with self.waiting():
+            self.claim.note_progress(self.keep_waiting)
+
+    def keep_waiting(self, waited: float) -> bool:
+        # Giving up interrupts the run, so a last attempt waits on through a shutdown.
+        waits = self.claim.waits
+        return waits.for_store(waited) or (self.claim.guard.spared and not waits.runs_without_store)
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Around a wait inside the actor. To give it up is to stop the run, unless on_store_error="run"."""
+        try:
+            with self.claim.pace.waiting_for_store():
+                yield
+        except GaveUp:
+            if not self.claim.waits.runs_without_store:
+                raise self.claim.guard.interrupt() from None

@@ -1,0 +1,107 @@
+"""Sending from a job: each send is stored beside the record, then enqueued, and then marked as sent.
+
+Whoever holds the record next enqueues what is stored and not marked. The stored message has an identity, so
+one that is enqueued twice is one job.
+"""
+
+from __future__ import annotations
+
+import json
+from contextvars import copy_context
+from functools import partial
+from typing import Any
+
+import dramatiq
+from dramatiq import Message
+
+from ..compat import brokers
+from ..ledger.batcher import GaveUp
+from ..model import identity, labels, options, outcome, sends
+from . import idempotency
+from .delivery import CURRENT, Delivery
+from .follow_ups import COLLECTED
+
+
+def prepare(delivery: Delivery, name: str, what: Any, delay: int | None) -> bytes:
+    """Encode a message, or those that a pipeline or a group would enqueue now, as they will be sent."""
+    outgoing: list[sends.Outgoing] = []
+    if isinstance(what, dramatiq.pipeline | dramatiq.group):
+        if what.broker.middleware is not delivery.installation.broker.middleware:
+            raise ValueError("attempt.send takes a pipeline or a group only of the job's own broker.")
+        # A group makes its barrier as it runs. It runs once, here, so every later try has the same one.
+        context = copy_context()
+        context.run(CURRENT.set, delivery)  # A thread that the actor has started has none.
+        context.run(COLLECTED.set, outgoing)
+        context.run(what.run, delay=delay)
+    elif isinstance(what, Message | dramatiq.MessageProxy):
+        outgoing.append((what.copy(), delay))
+    else:
+        raise TypeError(
+            f"attempt.send takes a message, such as actor.message(...), a pipeline or a group: not a "
+            f"{type(what).__name__}."
+        )
+    parent = (delivery.job.key, delivery.held.granted.origin, labels.of_send(name))
+    for index, (message, wait) in enumerate(outgoing):
+        message = identity.with_identity(idempotency.without_held_key(delivery, message), *parent, index)
+        options.make_encodable(message.options)
+        outgoing[index] = message, wait
+    data = sends.encode(outgoing)
+    if len(data) > outcome.MAX_SIZE:
+        raise ValueError(f"The send {name!r} takes {len(data)} bytes, and the limit is {outcome.MAX_SIZE}.")
+    return data
+
+
+def send(delivery: Delivery, name: str, what: Any, delay: int | None) -> None:
+    """Store a send unless an earlier run has, and enqueue it unless that has been done."""
+    saved, label = delivery.saved, labels.of_send(name)
+    saved.claim.pace.mark()
+    if not saved.values.get(label):
+        data = prepare(delivery, name, what, delay)
+        saved.put(label, data)
+        saved.values[label] = data
+    enqueue_now(delivery, name)
+
+
+def enqueue_now(delivery: Delivery, name: str, *, is_committed: bool = False) -> None:
+    """Enqueue a stored send from inside the actor. It waits out an outage, and raises any other error."""
+    saved, label = delivery.saved, labels.of_send(name)
+    data, broker, waits = saved.values[label], delivery.installation.broker, saved.claim.waits
+    if not data.startswith(sends.PENDING):
+        return
+    with saved.waiting():
+        for index, (message, delay) in enumerate(sends.decode(data)):
+            try:
+                delivery.follow_ups.sender.insist(
+                    partial(broker.enqueue, message, delay=delay),
+                    lambda waited: waits.until_shutdown(waited) or saved.claim.guard.spared,
+                    lambda error, _: not brokers.is_passing(error),
+                )
+            except Exception as error:
+                if not (index or is_committed) and brokers.is_permanent(error, message):
+                    saved.put(label, b"")  # The actor is told, so it is as if there had been no send.
+                    del saved.values[label]
+                raise
+        saved.after("send", name)
+        saved.put(label, sends.SENT + data[1:])
+        saved.values[label] = sends.SENT + data[1:]
+
+
+def enqueue_pending(delivery: Delivery) -> None:
+    """Enqueue, as follow-ups, the sends that any run of the job has stored and not marked."""
+    saved, claim, broker = delivery.saved, delivery.held, delivery.installation.broker
+    for label, data in list(saved.values.items()):
+        if not (label.startswith(labels.SEND) and data.startswith(sends.PENDING)):
+            continue
+        for message, delay in sends.decode(data):
+            try:
+                delivery.follow_ups.insist(partial(broker.enqueue, message, delay=delay), message)
+            except Exception as error:
+                name = json.loads(label.removeprefix(labels.SEND))
+                detail = f"{type(error).__name__} in the send {name!r}. It is not tried again."
+                delivery.emit("follow_up_failed", claim.entry, reason="error", detail=detail, exception=error)
+        try:
+            claim.put_saved(label, sends.SENT + data[1:], claim.waits.for_store)
+        except GaveUp:
+            if not claim.waits.runs_without_store:
+                raise
+        saved.values[label] = sends.SENT + data[1:]
