@@ -133,6 +133,16 @@ class Journal:
             _sync(self._folder, os.O_RDONLY)
         return True
 
+    def if_slow(self, key: str, run: str, entry: Entry, keep_waiting: KeepWaiting) -> KeepWaiting:
+        """Wrap `keep_waiting`, so that an entry is written here as soon as the store keeps it waiting."""
+
+        def write_and_ask(waited: float) -> bool:
+            if (key, run) not in self._written:
+                self.write(key, run, entry)
+            return keep_waiting(waited)
+
+        return write_and_ask
+
     def leave(self, key: str, run: str, entry: Entry) -> None:
         """Hand over an entry that its delivery will not wait for."""
         if not self.write(key, run, entry):
@@ -266,6 +276,8 @@ class Journal:
         }
         if applied and overturned:
             self._events.emit("late_result_accepted", source="journal", **about)
-        elif not applied and seen.entry and seen.entry.token != done.token:
+        elif (
+            not applied and seen.entry and seen.entry.token != done.token and done.state is not State.WAITING
+        ):
             self._events.emit("stale_result_refused", source="journal", **about)
         return applied or not rules.awaits_report(seen.entry, done)

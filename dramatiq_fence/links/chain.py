@@ -105,7 +105,7 @@ class Chain:
             lease, new_lease, watchdog, rescuer, presence, witness, journal, announce
         )
         self._record_check = RecordCheck(admission, journal)
-        self._stall_suppression = StallSuppression(self._tell_of_skip, sender, waits)
+        self._stall_suppression = StallSuppression(self._tell_of_skip, sender, journal, waits)
         self.stages: dict[Phase, Callable[[Delivery], Phase]] = {
             # The way of a job that runs.
             Phase.RECEIVED: self._record_check.claim,

@@ -110,20 +110,13 @@ class RecordCheck:
         """Record an outcome, in the journal too if the store is slow. False if the store refuses it."""
         claim, waits = delivery.held, delivery.held.waits
         late = not (claim.covered or claim.offline)
-        journaled = False
 
         def rule(entry: Entry) -> Entry | None:
             nonlocal late
             late |= entry.state is State.STALLED
             return rules.finish(entry, done)
 
-        def keep_waiting(waited: float) -> bool:
-            nonlocal journaled
-            if not journaled:
-                journaled = True
-                self._journal.write(claim.key, claim.id, done)
-            return waits.for_store(waited)
-
+        keep_waiting = self._journal.if_slow(claim.key, claim.id, done, waits.for_store)
         waited = 0.0
         while not (recorded := claim.write(rule, keep_waiting)) and rules.awaits_report(
             claim.seen.entry, done

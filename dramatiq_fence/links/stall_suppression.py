@@ -13,6 +13,8 @@ from ..delivery.delivery import Delivery
 from ..delivery.phases import Phase
 from ..lease.guard import Place, Stop
 from ..lease.sender import Sender
+from ..ledger.batcher import KeepWaiting
+from ..ledger.journal import Journal
 from ..ledger.waiting import WaitPolicy
 from ..model import rules
 from ..model.record import FINISHED, State
@@ -27,7 +29,10 @@ EXHAUSTION = Hook(None, "after_process_message", "fence", Role.OTHER, "", None)
 class StallSuppression:
     """Ends a delivery that has no outcome to tell. `skip` tells the other middleware of it as of a skip."""
 
-    def __init__(self, skip: Callable[[Delivery], None], sender: Sender, waits: WaitPolicy) -> None:
+    def __init__(
+        self, skip: Callable[[Delivery], None], sender: Sender, journal: Journal, waits: WaitPolicy
+    ) -> None:
+        self._journal = journal
         self._skip = skip
         self._sender = sender
         self._waits = waits
@@ -82,10 +87,17 @@ class StallSuppression:
     def _give_up(self, delivery: Delivery) -> None:
         claim = delivery.held
         claim.closed = True
-        state = State.WAITING if claim.guard.place is Place.BEFORE else State.INTERRUPTED
-        handed_over = claim.guard.stopping is Stop.HAND_OVER and not delivery.ending
-        rule = rules.hand_over if handed_over else partial(rules.give_up, state=state)
-        claim.update(partial(rule, delivery=claim.id), self._waits.until_shutdown)
+        keep_waiting: KeepWaiting = self._waits.until_shutdown
+        if claim.guard.stopping is Stop.HAND_OVER and not delivery.ending:
+            rule = partial(rules.hand_over, delivery=claim.id)
+            # If the worker stops without the store, the journal tells the next one that this is no stall.
+            if handed_over := rule(claim.entry):
+                keep_waiting = self._journal.if_slow(claim.key, claim.id, handed_over, keep_waiting)
+        else:
+            state = State.WAITING if claim.guard.place is Place.BEFORE else State.INTERRUPTED
+            rule = partial(rules.give_up, delivery=claim.id, state=state)
+        claim.update(rule, keep_waiting)
+        self._journal.discard(claim.key, claim.id)
 
     def tell_of_exhaustion(self, delivery: Delivery) -> None:
         """Send `on_retry_exhausted` for a job whose last attempt was lost, as Retries does for a failure."""

@@ -324,9 +324,11 @@ def finish(entry: Entry, done: Entry) -> Entry | None:
 
 
 def send_on(entry: Entry, run: str, done: Entry) -> Entry | None:
-    """Record an outcome from the journal. It is settled already if its run went on without the store."""
+    """Record an outcome or a hand-over from the journal. A run that went on without the store has settled."""
     if not done.lease or done.wakes:
         return done if entry.holder == run else None
+    if done.state is State.WAITING:
+        return hand_over(entry, run) if entry.state is State.RUNNING else None
     return finish(entry, done) if entry.state in (State.RUNNING, State.STALLED) else None
 
 

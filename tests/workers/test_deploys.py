@@ -72,3 +72,15 @@ def test_only_the_blocked_run_moves_to_the_short_lease_and_it_is_not_taken_while
     stopping.kill()
     fleet.notes.wait("on_success", "blocked")
     assert fleet.notes.count("start") == 4
+
+
+def test_a_hand_over_that_the_store_never_hears_of_spends_no_stall(cut_off):
+    fleet, proxy, through_proxy = cut_off
+    stopping = fleet.worker(fence=through_proxy | DEFAULT_TTL)
+    fleet.send("a", GATE, [], drain_timeout=0)
+    fleet.notes.wait("start")
+    proxy.cut()
+    assert stopping.stop() == 0
+    assert (fleet.notes.count("interrupted"), fleet.store().holders() != {}) == (1, True)
+    fleet.worker(fence=DEFAULT_TTL)
+    assert fleet.notes.wait("start", count=2)["stalls"] == 0
