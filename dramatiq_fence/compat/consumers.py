@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -125,9 +126,13 @@ class _Consumer(Consumer):
         if self.has_to_recover:
             _reach(self._recover)
         thread = threading.current_thread()
-        if self._consumers.is_draining(thread) and self._can_drain:
-            _reach(self._drain, thread)
-            return None
+        if self._consumers.is_draining(thread):
+            if self._can_drain:
+                _reach(self._drain, thread)
+                return None
+            if ("dramatiq", "StubBroker") in brokers.lineage(self._consumers.broker):
+                time.sleep(0.01)  # It can give nothing back, and has no connection to keep alive.
+                return None
         message = next(self.inner)
         if message is not None and message.options.get("eta") is None:
             if self._consumers.owner.passes_on(message):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import multiprocessing
+import os
 import threading
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
@@ -55,5 +56,5 @@ def family() -> str:
     frame = inspect.currentframe()
     while frame and frame.f_globals.get("__name__") != "dramatiq.cli":
         frame = frame.f_back
-    # The key is random, and inherited from the command. Its pid would be the same in every container.
-    return fingerprint(bytes(multiprocessing.current_process().authkey).hex()) if frame else ""
+    # The key is random, and inherited from the command. Its pid alone would be the same in every container.
+    return fingerprint(bytes(multiprocessing.current_process().authkey).hex(), os.getppid()) if frame else ""

@@ -16,13 +16,14 @@ from ..compat.threads import outlast_interrupts
 from ..lease.sender import Sender
 from ..ledger.batcher import GaveUp
 from ..ledger.waiting import WaitPolicy
-from ..model import identity, rules
+from ..model import arguments, identity, rules
 from ..model.ending import Ending
 from ..model.record import State
 from ..model.sends import Outgoing
 from . import idempotency
 from .delivery import CURRENT, Delivery
 from .phases import CutShort, Phase
+from .saved import IN_STEP
 
 T = TypeVar("T")
 Send = Callable[[Message[Any]], Message[Any]]
@@ -74,7 +75,8 @@ class FollowUps:
         #: For each hook that is done, and for the one being called, how many messages of each kind it sent.
         self._called: dict[object, dict[object, int]] = {}
         self._sent: dict[object, int] = {}
-        self._sent_by_actor = self._interrupts = 0
+        self._sent_by_actor: dict[str, int] = {}
+        self._interrupts = 0
 
     def call_once(self, hook: Hook, call: Callable[[], object]) -> None:
         """Call a hook unless it is done. One that is interrupted is undone, and called again later."""
@@ -191,8 +193,12 @@ class FollowUps:
             delivery.message.options.get(identity.DERIVED),
         )
         if (is_this_job or message is not given) and Phase.ADMITTED <= delivery.phase <= Phase.RUNNING:
-            self._sent_by_actor += 1
-            message = self._derive(message, "actor", self._sent_by_actor)
+            # A later run passes over its recorded steps and may resume further on, so its nth send can be
+            # another than this run's.
+            what = "" if own else f" {arguments.digests(message.args, message.kwargs)[0]}"
+            source = f"actor{IN_STEP.get()}{what}"
+            self._sent_by_actor[source] = ordinal = self._sent_by_actor.get(source, 0) + 1
+            message = self._derive(message, source, ordinal)
         return send(message)
 
     def _follow_up(

@@ -5,10 +5,14 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 from ..lease.claim import Claim
 from ..ledger.batcher import GaveUp, KeepWaiting
 from ..model import labels
+
+#: The label of the step that the calling code is in, or "".
+IN_STEP = ContextVar("dramatiq_fence.step", default="")
 
 
 class Saved:
@@ -47,11 +51,14 @@ class Saved:
                         f"The {kind} {name!r} was used before in this run. In a loop, add the index."
                     )
                 self._used.add(label)
+            token = IN_STEP.set(label)
             try:
                 yield label
             except BaseException:
                 self.free(label)
                 raise
+            finally:
+                IN_STEP.reset(token)
 
     def free(self, label: str) -> None:
         """Let the actor use a name again, as nothing came of it."""

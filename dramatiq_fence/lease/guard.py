@@ -70,6 +70,11 @@ class Guard:
         #: The thread of each step that is in progress.
         self._shields: list[int] = []
 
+    @property
+    def is_busy(self) -> bool:
+        """Whether the run is in its actor, or has left a step of another thread behind and waits for that."""
+        return self.place is Place.INSIDE or (self.place is Place.RAISED and bool(self._shields))
+
     def stop(self, why: Stop = Stop.LEASE_LOST, *, even_in_a_step: bool = False) -> None:
         """Raise LeaseLost in the run. A spared run is stopped only for hanging, which it asked for."""
         with self._lock:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 
 from ..ledger.batcher import KeepWaiting
 from ..ledger.records import Ledger
@@ -10,7 +11,7 @@ from ..model.events import Outage
 from ..model.identity import random_hex
 from ..model.record import Entry
 from ..model.watch import KEY, Absence, Sighting, Watch, read_owner
-from ..stores.base import ABSENT, VERSION_LENGTH, Write
+from ..stores.base import ABSENT, VERSION_LENGTH, LeaseRow, Write
 from .lease import Lease
 
 #: The most milliseconds between two looks.
@@ -27,13 +28,17 @@ class Lookout:
         self._lease = lease
         self._outage = outage
         self._interval = min(lease.ttl / 4, LONGEST_INTERVAL)
+        #: The most milliseconds between two looks that can be no outage, while this worker is there to look.
+        self._short_gap = min(lease.ttl / 2, 3 * self._interval)
         #: The row's version and content, while this worker is the lookout.
         self._ours: tuple[str, Watch] | None = None
         #: The store's clock less ours, in milliseconds. It only says whose turn it is.
         self._offset: float | None = None
-        self._outages = 0
-        #: When this worker found each missing lease. With a slow store, the row may not last to say so.
-        self._missing: dict[str, int] = {}
+        #: The count of this worker's outages at its last look, and when that was last seen to rise.
+        self._outages, self._calm = 0, (0, -math.inf)
+        #: When this worker first knew each dead lease to be dead, and which of them are missing.
+        self._first_seen: dict[str, float] = {}
+        self._missing: set[str] = set()
         self._cleared: set[str] = set()
         #: The dead leases that hold jobs whose actors this worker does not have.
         self.wanted: set[str] = set()
@@ -44,50 +49,53 @@ class Lookout:
         Returns what was found, and the milliseconds until the next look.
         """
         if self._ours:
-            return self._keep_watch(*self._ours, keep_waiting)
-        sighting = Sighting()
+            return self._keep_watch(*self._ours, self._short_gap, keep_waiting)
+        is_first, reading = self._offset is None, None
         version, watch = self._read(keep_waiting)
-        if self._offset is None or watch.wanted:
-            sighting = self._expired(keep_waiting)
+        if is_first or watch.wanted:
+            reading = self._expired(keep_waiting)
             version, watch = self._read(keep_waiting)
-        age = self._lease.clock() * 1000 + (self._offset or 0) - watch.looked
+        age = self._store_time() - watch.looked
         if not -self._interval < age < LATE * self._interval:  # A clock that jumped can make it negative.
-            self._outages = self._outage.count
-            return self._keep_watch(version, watch, keep_waiting)
-        sighting = watch.complete(sighting)
-        wanted = [absence for absence in sighting.absences if sighting.now and absence.lease in watch.wanted]
+            # Before this worker was there, a gap may only mean that nobody was. Since then, it was an outage.
+            gap = self._lease.ttl / 2 if is_first else self._short_gap
+            return self._keep_watch(version, watch, gap, keep_waiting)
+        self._outages = self._outage.count  # Somebody else has been reaching the store.
+        sighting = self._sighting(*reading, watch) if reading else Sighting()
+        wanted = [absence for absence in sighting.absences if absence.lease in watch.wanted]
         return sighting._replace(absences=wanted), LATE * self._interval - age
 
-    def _keep_watch(self, version: str, old: Watch, keep_waiting: KeepWaiting) -> tuple[Sighting, float]:
-        sweeps = not 0 <= self._lease.clock() * 1000 + (self._offset or 0) - old.swept < self._lease.ttl / 2
+    def _keep_watch(
+        self, version: str, old: Watch, longest_gap: float, keep_waiting: KeepWaiting
+    ) -> tuple[Sighting, float]:
+        sweeps = not 0 <= self._store_time() - old.swept < self._lease.ttl / 2
         holders = self._ledger.call(lambda session: session.holders(), keep_waiting) if sweeps else {}
-        sighting = self._expired(keep_waiting)
-        now = sighting.now
-        found = {lease: now for lease, left in holders.items() if left is None}
-        known = {**found, **self._missing, **old.missing}
-        self._missing = {lease: at for lease, at in known.items() if lease not in self._cleared}
-        self._cleared = set()
+        now, expired = self._expired(keep_waiting)
+        self._missing |= {lease for lease, left in holders.items() if left is None} | old.missing.keys()
+        self._missing, self._cleared = self._missing - self._cleared, set()
         # Nobody else has written the row since our last look, so our outage may have been everybody's.
         had_outage, self._outages = self._outages != self._outage.count, self._outage.count
         # `now` may date from before an outage that this write waits out. So it starts the clock only where
         # the write finds the row still there.
-        since = 0 if version == ABSENT or had_outage else old.in_reach_since or now
-        dead = {absence.lease for absence in sighting.absences} | self._missing.keys()
+        is_broken = version == ABSENT or had_outage or now - old.looked > longest_gap
+        since = 0 if is_broken else old.in_reach_since or now
+        dead = {lease.id for lease in expired} | self._missing
         self.wanted &= dead
-        wanted = sorted(dead & {*old.wanted, *self.wanted})
-        watch = Watch(since, now, now if sweeps else old.swept, dict(self._missing), wanted)
+        missing = {lease: old.missing.get(lease, now) for lease in sorted(self._missing)}
+        watch = Watch(
+            since, now, now if sweeps else old.swept, missing, sorted(dead & {*old.wanted, *self.wanted})
+        )
         write = Write(KEY, version, random_hex(VERSION_LENGTH), watch.encode(), keep=self._lease.ttl // 2)
         if self._ledger.swap(write, keep_waiting) is not True:
             self._ours = None
-            return watch._replace(in_reach_since=0).complete(sighting), self._interval / 10
+            return self._sighting(now, expired, watch._replace(in_reach_since=0)), self._interval / 10
         # After an outage another worker gets the turn, or one bad link would keep the fleet's clock at zero.
         self._ours = None if had_outage else (write.version, watch)
-        return watch.complete(
-            sighting
-        ), LATE * self._interval if had_outage else self._interval if since else 0
+        pause = LATE * self._interval if had_outage else self._interval if since else 0
+        return self._sighting(now, expired, watch), pause
 
     def forget(self, lease: str) -> None:
-        """Note that nothing is left to rescue from a dead lease."""
+        """Note that nothing is left to rescue from a lease."""
         self._cleared.add(lease)
 
     def takeover_delay(self, entry: Entry, keep_waiting: KeepWaiting) -> float:
@@ -95,19 +103,41 @@ class Lookout:
         left = self._ledger.call(lambda session: session.lease_left(entry.lease), keep_waiting)
         if left is not None and left > 0:
             return math.inf
-        sighting = self._expired(keep_waiting)
+        now, expired = self._expired(keep_waiting)
         _, watch = self._read(keep_waiting)
-        sighting = watch._replace(missing={**self._missing, **watch.missing}).complete(sighting)
+        sighting = self._sighting(now, expired, watch, self._missing.copy())
         absence = next((each for each in sighting.absences if each.lease == entry.lease), None)
         return sighting.takeover_delay(entry, absence) if absence else math.inf
+
+    def _sighting(
+        self, now: int, expired: list[LeaseRow], watch: Watch, also_missing: Iterable[str] = ()
+    ) -> Sighting:
+        clock, missing = self._lease.clock(), {**dict.fromkeys(also_missing, now), **watch.missing}
+        known = self._first_seen
+        seen = self._first_seen = {
+            id: known.get(id, clock) for id in (*missing, *(each.id for each in expired))
+        }
+        absences = [
+            *(
+                Absence(id, now + left, (clock - seen[id]) * 1000, False, read_owner(owner))
+                for id, left, owner in expired
+            ),
+            *(Absence(id, at, (clock - seen[id]) * 1000, True) for id, at in missing.items()),
+        ]
+        # An outage can fall between two of our renewals, and still outlast a shorter lease.
+        if self._calm[0] != self._outage.count:
+            self._calm = self._outage.count, clock
+        in_touch = min(self._lease.in_touch(), (clock - self._calm[1]) * 1000)
+        return Sighting(absences, now, watch.in_reach(now, self._short_gap), in_touch)
+
+    def _store_time(self) -> float:
+        return self._lease.clock() * 1000 + (self._offset or 0)
 
     def _read(self, keep_waiting: KeepWaiting) -> tuple[str, Watch]:
         row = self._ledger.call(lambda session: session.get(KEY), keep_waiting)
         return (row.version, Watch.decode(row.data)) if row else (ABSENT, Watch())
 
-    def _expired(self, keep_waiting: KeepWaiting) -> Sighting:
-        """The expired leases, and for how long this worker has itself been in touch with the store."""
+    def _expired(self, keep_waiting: KeepWaiting) -> tuple[int, list[LeaseRow]]:
         now, leases = self._ledger.call(lambda session: session.expired_leases(), keep_waiting)
         self._offset = now - self._lease.clock() * 1000
-        absences = [Absence(each.id, now + each.left, owner=read_owner(each.owner)) for each in leases]
-        return Sighting(absences, now, self._lease.in_touch())
+        return now, leases

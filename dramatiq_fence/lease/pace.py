@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+
+#: More seconds than these between two ticks are a pause of the process.
+PAUSE = 0.5
 
 
 class Pace:
@@ -15,6 +19,7 @@ class Pace:
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
         self._last = clock()
+        self._ticked = math.inf
         self._waits: list[None] = []
 
     def mark(self) -> None:
@@ -36,6 +41,14 @@ class Pace:
         """Milliseconds since the last progress or, once the run is hung, since it was found to be."""
         since = self._last if self.hung_at is None else self.hung_at
         return 0 if self._waits else (self._clock() - since) * 1000
+
+    def tick(self) -> None:
+        """Call it several times a second. Time in which the whole process stood still does not count."""
+        now = self._clock()
+        if (stood := now - self._ticked) > PAUSE:
+            self._last = min(now, self._last + stood)
+            self.hung_at = self.hung_at and min(now, self.hung_at + stood)
+        self._ticked = now
 
     def note_hung(self) -> None:
         self.hung_at = self._clock()

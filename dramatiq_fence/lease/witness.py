@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 
 from ..compat.threads import in_thread
 from ..ledger.batcher import GaveUp
@@ -38,6 +39,7 @@ class Witness:
         self._waits = waits
         self._events = events
         self._family = ""
+        self._earlier: set[Path] = set()
         self._parent = os.getppid()
         self._stop_fetching = stop_fetching
         self._closed = threading.Event()
@@ -46,6 +48,8 @@ class Witness:
     def start(self, family: str) -> None:
         """`family` names the `dramatiq` command that this process belongs to, if it belongs to one."""
         self._family = family
+        # A program that runs the command twice gives both runs one name.
+        self._earlier = {death.path for death in self._presence.deaths()}
         self._thread = in_thread(self._run, "witness")
 
     def _run(self) -> None:
@@ -63,7 +67,10 @@ class Witness:
                     self._closed.wait(self._lease.ttl / 4000)
 
     def _attend(self, death: Death) -> None:
-        if self._family and death.owner.get("family") == self._family and os.getppid() == self._parent:
+        is_sibling = (
+            self._family and death.owner.get("family") == self._family and death.path not in self._earlier
+        )
+        if is_sibling and os.getppid() == self._parent:
             # The command is about to stop all its processes. A job that one of them began now would hold
             # that up, so each stops fetching, and is given the time to notice.
             self._stop_fetching()

@@ -118,7 +118,9 @@ class LeaseRenewal:
         if not overdue >= 0 or claim.guard.spared:
             return
         claim.guard.stop(Stop.HAND_OVER)
-        if overdue >= BLOCKED_AFTER and claim.guard.place is Place.INSIDE and claim.lease.ttl > SHORT_TTL:
+        # The helper process would not renew the short lease for a run that holds the GIL.
+        may_move = claim.lease.ttl > SHORT_TTL and not self._helper
+        if overdue >= BLOCKED_AFTER and claim.guard.is_busy and may_move:
             # It is in a step or a system call, and a SIGKILL is near. Nobody should wait a TTL after that.
             if not self._short_lease:
                 self._short_lease = self._new_lease(SHORT_TTL)
@@ -130,7 +132,8 @@ class LeaseRenewal:
     def stop_if_hung(self, delivery: Delivery) -> bool:
         """Stop a run that has passed its `progress_timeout`. True if it has gone on for as long again."""
         guard, pace, timeout = delivery.held.guard, delivery.held.pace, delivery.progress_timeout
-        if guard.place is not Place.INSIDE or (pace.hung_at is None and pace.idle_for() < timeout):
+        pace.tick()
+        if not guard.is_busy or (pace.hung_at is None and pace.idle_for() < timeout):
             return False
         if pace.hung_at is None:
             pace.note_hung()

@@ -9,6 +9,7 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 from . import rules
@@ -22,8 +23,10 @@ class Absence(NamedTuple):
     """A lease that is not live."""
 
     lease: str
-    #: When it expired or, if it is missing, when that was noticed.
+    #: On the store's clock, when it expired or, if it is missing, when the fleet noticed that.
     since: int
+    #: For how many milliseconds this worker has itself known it to be dead.
+    seen_for: float
     missing: bool = False
     #: What its worker said of itself.
     owner: Mapping[str, Any] = {}
@@ -42,11 +45,9 @@ class Watch(NamedTuple):
     #: The dead leases that hold jobs whose actors a lookout did not have. Every worker looks at these.
     wanted: Sequence[str] = ()
 
-    def complete(self, sighting: Sighting) -> Sighting:
-        """Add what the fleet knows to what one worker saw. The watch has to be read after that look."""
-        in_reach = sighting.now - self.in_reach_since if self.in_reach_since else 0
-        missing = [Absence(lease, at, missing=True) for lease, at in self.missing.items()]
-        return Sighting([*sighting.absences, *missing], sighting.now, max(in_reach, sighting.in_reach))
+    def in_reach(self, now: int, longest_gap: float) -> int:
+        """Milliseconds for which the fleet has had the store in reach. Read `now` before the row."""
+        return now - self.in_reach_since if self.in_reach_since and now - self.looked <= longest_gap else 0
 
     def encode(self) -> bytes:
         return FORMAT + json.dumps(self, separators=(",", ":")).encode()
@@ -67,13 +68,23 @@ class Sighting(NamedTuple):
 
     absences: Sequence[Absence] = ()
     now: int = 0
-    #: For how many milliseconds the store had been in reach by then, without a gap.
+    #: For how many milliseconds the store had been in reach without a gap: of the fleet, and of this worker.
     in_reach: float = 0
+    in_touch: float = 0
 
     def takeover_delay(self, entry: Entry, absence: Absence) -> float:
-        """Milliseconds until a record under the absent lease may be taken over. Only time in reach counts."""
-        dead_for = min(max(0, self.now - absence.since), self.in_reach)
-        return rules.takeover_delay(entry, missing=absence.missing, dead_for=dead_for, in_reach=self.in_reach)
+        """Milliseconds until a record under the absent lease may be taken over.
+
+        The fleet's clocks may allow it, or this worker's own, which still run if the store is too slow for
+        the row to last. They are never mixed: a store that has gone back to a snapshot makes every lease look
+        long dead, and only the fleet's clocks start again then.
+        """
+        delay = partial(rules.takeover_delay, entry, missing=absence.missing)
+        dead_for = max(0, min(self.now - absence.since, self.in_reach))
+        return min(
+            delay(dead_for=dead_for, in_reach=self.in_reach),
+            delay(dead_for=absence.seen_for, in_reach=self.in_touch),
+        )
 
 
 def read_owner(text: str) -> dict[str, Any]:

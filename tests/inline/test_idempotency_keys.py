@@ -220,3 +220,15 @@ def test_every_refusal_says_why_and_keeps_the_key_out_of_the_log(app, harness, c
     assert "could not be recorded" in refusals["result-not-kept"]
     assert "idempotency_key function" in refusals["bad-option"]
     assert "secret" not in str(refusals)
+
+
+@pytest.mark.parametrize("parts", [("one", "two"), ("same", "same")])
+def test_the_sends_of_two_steps_are_two_jobs_though_the_first_step_is_passed_over(app, harness, runs, parts):
+    @app.actor(idempotency_key=lambda part: "k")
+    def job(part):
+        runs.append(part)
+        for number, other in enumerate(parts if part == "root" else ()):
+            current_attempt().step(f"send {number}", lambda other=other: bool(job.send(other)))
+
+    harness.crash(job.message("root"), after_step="send 0")
+    assert sorted(runs) == sorted(["root", "root", *parts])

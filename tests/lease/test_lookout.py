@@ -55,9 +55,9 @@ class Fleet:
 
 
 class Worker:
-    def __init__(self, fleet):
+    def __init__(self, fleet, ttl=TTL):
         self.outage = Outage(lambda *args, **fields: None, "")
-        self.lease = Lease(fleet.store, TTL * 1000, self.outage, lambda *a, **k: None, lambda: fleet.now)
+        self.lease = Lease(fleet.store, ttl * 1000, self.outage, lambda *a, **k: None, lambda: fleet.now)
         self.lookout = Lookout(Ledger(fleet), self.lease, self.outage)
         self._fleet, self._renews, self._looks = fleet, 0, 0
 
@@ -127,6 +127,25 @@ def test_a_worker_goes_by_its_own_time_in_touch_where_the_row_never_lasts(fleet)
     assert (
         fleet.seconds_until_takeover(lambda: fleet.store.swap([Write(KEY, ANY, "0", b"junk")])) <= 1.5 * TTL
     )
+
+
+def test_a_store_that_goes_back_to_a_snapshot_leaves_the_holder_time_to_renew(fleet):
+    fleet.workers = [Worker(fleet)]
+    fleet.run(2 * TTL)
+    fleet.lose_a_worker()
+    fleet.store.open_lease("dead", -2 * TTL * 1000, "{}")
+    fleet.store.swap([Write(KEY, ANY, "0", b"", keep=0)])
+    assert fleet.seconds_until_takeover() > TTL / 3
+
+
+def test_an_outage_counts_though_the_row_of_a_lookout_with_a_longer_ttl_outlasts_it(fleet):
+    fleet.workers = [Worker(fleet, 20 * TTL), Worker(fleet)]
+    fleet.run(2 * TTL)
+    fleet.lose_a_worker()
+    fleet.now += 2 * TTL
+    del fleet.workers[0]
+    assert fleet.workers[0].lookout.takeover_delay(ORPHAN, bool) > 0
+    assert fleet.seconds_until_takeover() >= TTL
 
 
 def test_a_thousand_workers_look_for_orphans_no_more_often_than_one():

@@ -93,6 +93,8 @@ def declare_actors(broker, notes):
             value = await current_attempt().astep(args[0], asyncio.to_thread, pay, name, *args)
             notes.add("got", name, value=value)
             return
+        if verb == "step in a thread":
+            return await asyncio.to_thread(act, name, "step", *args)
         while verb == "gate" and not notes.gate_is_open(args[0]):
             await asyncio.sleep(0.01)
         act(name, verb, *args)

@@ -122,6 +122,27 @@ def test_steps_checks_and_waits_for_the_store_are_no_hang(cut_off):
     assert (fleet.notes.count("start"), fleet.events("job_hung")) == (1, [])
 
 
+def test_a_pause_of_the_whole_process_is_no_hang(make_fleet):
+    fleet = make_fleet(fence=DEFAULT_TTL)
+    worker = fleet.worker()
+    fleet.send("a", GATE, progress_timeout=2500)
+    fleet.notes.wait("start")
+    time.sleep(0.3)
+    worker.freeze()
+    time.sleep(3)
+    worker.thaw()
+    time.sleep(0.3)
+    fleet.notes.open_gate("go")
+    fleet.notes.wait("on_success")
+    assert not fleet.events("job_hung")
+
+
+def test_a_step_that_hangs_in_another_thread_ends_the_worker_too(fleet):
+    worker = fleet.worker()
+    fleet.send("a", [["step in a thread", "pay", "never"]], actor="async_job", progress_timeout=500)
+    assert worker.main.wait(30) == 70
+
+
 def test_a_worker_whose_hung_run_cannot_be_stopped_sees_to_its_other_runs_and_exits(make_fleet):
     fleet = make_fleet(fence=DEFAULT_TTL)
     worker = fleet.worker()
