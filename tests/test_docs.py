@@ -21,6 +21,7 @@ from dramatiq_fence import Fence
 socket.getaddrinfo = socket.socket.connect = None
 broker, __name__ = StubBroker(), "example"
 SQSBroker = lambda **settings: StubBroker()  # The real one looks for credentials as it is made.
+PostgresBroker = SQSBroker
 """
 
 

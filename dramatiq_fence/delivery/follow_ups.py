@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from dramatiq import Broker, Message, MessageProxy
 from dramatiq.middleware import Interrupt, MiddlewareError
 
-from ..compat import brokers
+from ..compat import brokers, rows
 from ..compat.hooks import MOMENTS, Hook, Role, disarm
 from ..compat.threads import outlast_interrupts
 from ..lease.sender import Sender
@@ -227,7 +227,8 @@ class FollowUps:
                 raise CutShort(phase)
         except GaveUp:
             raise CutShort(None) from None
-        return self.insist(partial(send, message), message)
+        rows.mark_as_letter(self._delivery.installation.broker, letter := message.copy())
+        return self.insist(partial(send, letter), letter)
 
     def _retry(self, send: Send, message: Message[Any], delay: int | None) -> Message[Any]:
         if self._is_final():

@@ -41,8 +41,7 @@ def test_workers_renew_from_a_helper_process_rescue_and_drop_duplicates(form, ma
     holder.kill()
     fleet.worker()
     fleet.notes.wait("on_success")
-    wait_until(lambda: fleet.unacked() == 1, what="all but the dead worker's copy to be acked")
-    assert fleet.redeliver() == 1
+    fleet.wait_event("job_already_completed")  # The dead worker's own copy, which was put back too.
     fleet.drain()
 
     assert [fleet.notes.count(kind) for kind in ("start", "paid", "on_success")] == [2, 1, 1]

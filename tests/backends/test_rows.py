@@ -128,7 +128,7 @@ def test_a_copy_gets_a_spare_row_beside_a_later_message(broker, keeper, queue, c
     broker.enqueue(letter)
     resent = fetch(consumer)
     assert (resent.message_id, resent.actor_name) == (message.message_id, "job")
-    assert not brokers.is_redelivered(resent)
+    assert not brokers.describe(resent).redelivered
 
 
 def test_writers_that_race_for_a_missing_row_all_keep_their_message(broker, keeper, queue):

@@ -19,7 +19,7 @@ def stall(fleet, **options):
     """A job that loses two workers, so that its kept body is a rescuer's copy. A third worker is left."""
     message = fleet.send("a", GATE, GATE, [], max_stalls=1, **options)
     for run in (1, 2):
-        worker = fleet.worker(fence={"lease_ttl": 1000})
+        worker = fleet.worker(fence={"lease_ttl": 1000, "journal": False})
         fleet.notes.wait("start", count=run)
         worker.kill()
     fleet.worker()

@@ -48,6 +48,8 @@ class Run:
     thread: object
     #: A documented limit lets it overlap another: it was frozen, or an operator replayed its job.
     excused: bool = False
+    in_step: bool = False
+    revivals: int = 0
 
 
 @dataclass
@@ -101,6 +103,7 @@ class History:
         self.require(not job.completed_by, FINAL, job, "runs after it completed")
         self.require(number not in job.ended, FINAL, job, f"runs attempt {number} after that failed")
         self.require(all(other.excused for other in job.running), ONE_AT_A_TIME, job, "runs in two places")
+        run.revivals = job.revivals - (attempt is not None and job.entry.token > attempt.token)
         job.runs.append(number)
         job.tries[number] += 1
         restarts = job.tries.total() - len(job.tries) - len(job.free_runs)
@@ -119,7 +122,9 @@ class History:
         run.job.paid_steps.add(step)
 
     def interrupted(self, run):
-        self.require(not run.last, LAST_SPARED, run.job, "is interrupted")
+        # After a resend or the loss of the store, another run may have the job. Its steps are then refused.
+        superseded = run.in_step and (run.job.forgotten or run.job.revivals > run.revivals)
+        self.require(not run.last or superseded, LAST_SPARED, run.job, "is interrupted")
 
     def excuse(self, thread):
         thread.lagged_under = thread.process.chain.lease.term.id

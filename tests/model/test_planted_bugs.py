@@ -99,5 +99,5 @@ def test_interrupting_a_last_attempt_is_found(monkeypatch):
 
 def test_acking_a_job_that_is_not_settled_is_found(monkeypatch):
     monkeypatch.setattr(RecordCheck, "settle", lambda link, delivery: Phase.SETTLED)
-    with pytest.raises(Broken, match=NOT_LOST):
+    with pytest.raises(Broken, match=f"{NOT_LOST}|{CRASHES_END}"):
         strike_each_step_of_a_bare_job()

@@ -244,7 +244,9 @@ class Worker:
             paid.append(step)
 
         for step in range(most):
+            run.in_step = True
             attempt.step(f"step {step}", pay, step)
+            run.in_step = False
             history.stepped(run, step)
             if paid:
                 return

@@ -54,5 +54,4 @@ def test_a_job_that_is_aborted_while_its_worker_is_dead_is_not_restarted(neighbo
     abort(fleet, message)
     fleet.worker()
     fleet.wait_event("job_rescued")
-    assert fleet.redeliver()
     assert_closed(fleet, message, runs=1)

@@ -180,6 +180,7 @@ def test_a_rescued_job_that_is_too_old_is_closed(fleet):
     message = fleet.send("a", GATE, max_age=2000)
     fleet.notes.wait("start")
     holder.kill()
+    wait_until(lambda: time.time() * 1000 > message.message_timestamp + 2000)
     fleet.worker()
     wait_until(fleet.dead_letters)
     record = fleet.fence.record(message)

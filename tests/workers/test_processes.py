@@ -67,7 +67,7 @@ def test_the_helper_does_not_cover_for_a_stopped_or_dead_worker(fleet, fate):
     fleet.worker()
     os.kill(worker.pid, fate)
     fleet.notes.wait("on_success")
-    assert bool(processes("-p", helper)) is (fate == signal.SIGSTOP)
+    wait_until(lambda: bool(processes("-p", helper)) is (fate == signal.SIGSTOP))
 
 
 def test_a_helper_that_dies_is_replaced_and_the_last_one_ends_with_its_worker(make_fleet, redis_url):

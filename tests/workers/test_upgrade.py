@@ -106,7 +106,10 @@ def test_finished_and_running_jobs_steps_and_keys_pass_to_the_other_version(flee
     assert Counter(note["job"] for note in notes.of("on_success")) == {"done": 1, "order": 2, "running": 2}
     failures = [(note["job"], note["type"]) for note in notes.of("on_failure")]
     assert failures == [("declined", "Declined"), ("other arguments", "IdempotencyConflict")]
-    assert not fleet.events("job_lost_lock_record_rejected")
+    # A released worker does not know the journal's folder of locks, and says so.
+    assert {note["detail"] for note in fleet.events("job_lost_lock_record_rejected")} <= {
+        "The file 'workers'."
+    }
 
     [letter] = [each for each in fleet.dead_letters() if each.message_id == declined.message_id]
     fleet.broker.enqueue(letter)
