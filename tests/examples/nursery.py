@@ -25,6 +25,8 @@ DJANGO = [
 
 def run_command(log_path, arguments):
     os.setsid()
+    # As in a new interpreter. The fence tells one command's processes from another's by this key.
+    multiprocessing.current_process().authkey = os.urandom(32)
     log = os.open(log_path, os.O_WRONLY | os.O_APPEND)
     os.dup2(log, 1)
     os.dup2(log, 2)
