@@ -1,5 +1,6 @@
 """Forks a `dramatiq` command for each line of its input, so that a new worker costs no imports.
 
+A line of JSON with a log's path and arguments gets a pid, and a pid gets that command's exit code or null.
 It loads libraries only. Each worker imports its application itself, and so has a broker id of its own.
 """
 
@@ -38,11 +39,14 @@ def main():
         import_module(name)
     gc.freeze()  # A collection in a child would copy every page that it shares with this process.
     multiprocessing.set_start_method("fork")
-    commands = {}
+    commands, exit_codes = {}, {}
     for line in sys.stdin:
         request = json.loads(line)
         if isinstance(request, int):
-            answer = commands[request].exitcode
+            if request in commands and commands[request].exitcode is not None:
+                exit_codes[request] = commands[request].exitcode
+                commands.pop(request).close()  # Or hundreds of kills would use up the file descriptors.
+            answer = None if request in commands else exit_codes[request]
         else:
             command = multiprocessing.Process(target=run_command, args=request)
             command.start()
