@@ -13,7 +13,7 @@ from examples import provider
 broker = RedisBroker(url=os.environ["REDIS_URL"])
 broker.add_middleware(AsyncIO())
 broker.add_middleware(
-    Fence(os.environ["DATABASE_URL"], max_stalls=10, drain_timeout=os.environ.get("DRAIN_TIMEOUT", 20_000))
+    Fence(os.environ["DATABASE_URL"], max_stalls=20, drain_timeout=os.environ.get("DRAIN_TIMEOUT", 20_000))
 )
 dramatiq.set_broker(broker)
 

@@ -26,7 +26,7 @@ DRAMATIQ_BROKER = {
         "django_dramatiq.middleware.DbConnectionsMiddleware",
         Fence(
             os.environ["DATABASE_URL"],
-            max_stalls=10,
+            max_stalls=20,
             drain_timeout=os.environ.get("DRAIN_TIMEOUT", 20_000),
         ),
     ],
