@@ -2,6 +2,7 @@
 
 import uuid
 from contextlib import closing
+from functools import partial
 
 import dramatiq
 from dramatiq.brokers.stub import StubBroker
@@ -18,24 +19,30 @@ from tests.support.app import standard_middleware
 from .runs import Run, without_a_loop
 
 
-class Enqueued(dramatiq.Middleware):
-    """Keeps each message that is enqueued, with its delay."""
+class Enqueued:
+    """Keeps each message that is put on a stub broker's queues. The fence's own copies pass no hook."""
 
-    def __init__(self):
-        self.messages = []
+    def __init__(self, broker):
+        self._messages = []
+        #: Called with each message, once the broker has it.
+        self.after = lambda message: None
+        for queue in broker.queues.values():
+            queue.put = partial(self._put, queue.put)
 
-    def after_enqueue(self, broker, message, delay):
-        self.messages.append((dramatiq.Message.decode(message.encode()), delay))
+    def _put(self, put, data):
+        self._messages.append(message := dramatiq.Message.decode(data))
+        put(data)
+        self.after(message)
 
     def of(self, actor_name):
-        return [(message, delay) for message, delay in self.messages if message.actor_name == actor_name]
+        return [message for message in self._messages if message.actor_name == actor_name]
 
 
 class App:
     def __init__(self, store=None, *, is_async=False, **settings):
         self.is_async = is_async
         self.events, self.children, self.successes, self.failures, self.runs = [], [], [], [], []
-        self.results, self.enqueued = result_backends.StubBackend(), Enqueued()
+        self.results = result_backends.StubBackend()
         settings = {"journal": False, "namespace": uuid.uuid4().hex, **settings}
         self.fence = Fence(store, listeners=[self.events.append], **settings)
         extras = [
@@ -43,13 +50,13 @@ class App:
             CurrentMessage(),
             Results(backend=self.results),
             GroupCallbacks(limiter_backends.StubBackend()),
-            self.enqueued,
             self.fence,
         ]
         self.broker = StubBroker(middleware=[*standard_middleware(), *extras])
         self.child = self._plain("child", lambda *args: self.children.append(args) or f"after {args[0]}")
         self._plain("succeeded", lambda message, result: self.successes.append(result))
         self._plain("failed", lambda message, error: self.failures.append(error))
+        self.enqueued = Enqueued(self.broker)
 
     def _plain(self, name, fn):
         return dramatiq.actor(fn, actor_name=name, broker=self.broker, store_results=True)
@@ -77,6 +84,10 @@ class App:
         message = self.broker.enqueue(self.job(body, **options))
         work_off(self.broker)
         return message
+
+    def from_outside(self, message):
+        """Queue a message past the fence, which takes what an actor enqueues itself for a new job."""
+        self.broker.queues[message.queue_name].put(message.encode())
 
     def resend_dead_letter(self):
         self.broker.enqueue(dramatiq.Message.decode(self.broker.dead_letters[-1].encode()))

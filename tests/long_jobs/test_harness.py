@@ -106,6 +106,21 @@ def test_a_fault_strikes_after_a_commit(shared_postgres_url, kind, fault, commit
     assert sorted(app.children) == [(1,), (2,), (3,)]
 
 
+@pytest.mark.parametrize("kind", ["Session", "Connection", "AsyncSession", "psycopg"])
+def test_a_savepoint_that_rolls_back_takes_its_send_with_it_as_in_production(shared_postgres_url, kind):
+    async def body(run):
+        async with orms.opened(kind, shared_postgres_url) as orm, run.transaction(orm.db):
+            async with orm.rolled_back():
+                await run.send("undone", app.child.message("undone"))
+            await run.send("kept", app.child.message("kept"))
+
+    orms.require(kind)
+    app = App(is_async=kind.startswith("Async"))
+    with Harness(app.broker) as harness:
+        harness.run(app.job(body))
+    assert (app.errors, app.children) == ([], [("kept",)])
+
+
 @pytest.mark.parametrize("database", ["postgresql", "sqlite3"])
 def test_a_projects_own_tests_pass_on_pytest_djangos_database(request, database):
     # Only the subprocess imports the plugin.
@@ -119,6 +134,6 @@ def test_a_projects_own_tests_pass_on_pytest_djangos_database(request, database)
     }
     project = ["--ds=tests.long_jobs.shop.settings", "tests/long_jobs/shop/its_own_tests.py"]
     plugins = ["-p", "pytest_django.plugin", "-p", "no:cacheprovider", "-o", "addopts=", "--noconftest"]
-    command = [sys.executable, "-m", "pytest", "-q", *plugins, *project]
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--show-capture=no", *plugins, *project]
     done = subprocess.run(command, env=env, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr

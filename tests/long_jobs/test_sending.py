@@ -22,7 +22,7 @@ def test_the_child_runs_once_however_often_the_parent_does(on_each_store):
     app.run(body, max_retries=1)
     app.resend_dead_letter()
     assert (app.children, app.successes, ids) == ([(1,)], [None], ids[:1] * 4)
-    [(sent, _)] = app.enqueued.of("child")
+    [sent] = app.enqueued.of("child")
     assert (sent.message_id, sent.get_result(backend=app.results)) == (ids[0], "after 1")
 
 

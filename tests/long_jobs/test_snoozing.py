@@ -36,8 +36,8 @@ def snooze_often(app, times):
     assert (record.state, record.attempt, record.stalls) == ("completed", 0, 0)
     # Only counters gain digits.
     assert sizes[1] - sizes[0] <= 8
-    copies = [len(copy.encode()) for copy, _ in app.enqueued.of("job")]
-    assert max(copies[10:]) - copies[10] <= 8
+    copies = [len(copy.encode()) for copy in app.enqueued.of("job")]
+    assert max(copies[10:]) - max(copies[:10]) <= 8
 
 
 def test_a_thousand_snoozes_spend_nothing_fire_nothing_and_grow_nothing():
@@ -99,7 +99,7 @@ def test_a_sleeping_job_frees_its_thread_and_has_no_result_and_no_next_step(app)
         app.child.send("other")
         eventually(lambda: app.children, "the other job")
     assert (app.children, app.successes, app.failures) == ([("other",)], [], [])
-    assert app.enqueued.of("job")[-1][1] == pytest.approx(3_600_000, abs=10_000)
+    assert app.enqueued.of("job")[-1].options["eta"] / 1000 == pytest.approx(time.time() + 3600, abs=60)
     with pytest.raises(ResultMissing):
         message.get_result(backend=app.results)
 
@@ -127,9 +127,9 @@ def test_a_duplicate_neither_wakes_a_sleeping_job_nor_doubles_it(on_each_store):
     message = app.broker.enqueue(app.job(body))
     with working(app.broker, threads=2):
         eventually(lambda: app.count("job_snoozed") and app.enqueued.of("job")[1:], "the snooze")
-        sleeping = app.enqueued.of("job")[1][0]
+        sleeping = app.enqueued.of("job")[1]
         app.broker.enqueue(message)
-        app.broker.enqueue(sleeping.copy(queue_name="default"))
+        app.from_outside(sleeping)
         sent_at = time.time()
         drain(app.broker)
     if sent_at > times[0] + 0.4:
@@ -144,7 +144,7 @@ def test_a_duplicate_does_not_double_the_polls_of_a_job_that_snoozes_again_and_a
     async def body(run):
         times.append(time.time())
         if run.first:
-            app.broker.enqueue(message)
+            app.from_outside(message)
         if run.number < 6:
             run.snooze(40)
 
@@ -168,7 +168,7 @@ def test_a_job_that_sleeps_for_longer_than_its_record_ttl_keeps_its_progress(app
 def test_a_sleeping_job_keeps_its_idempotency_key(app):
     async def body(run):
         if run.first:
-            app.broker.enqueue(app.broker.get_actor("job").message())
+            app.from_outside(app.broker.get_actor("job").message())
             run.snooze(100)
         return run.number
 
@@ -185,3 +185,17 @@ def test_a_delay_that_is_no_duration_is_an_error_that_says_so(delay):
     app.run(body, max_retries=0)
     [error] = app.errors
     assert "milliseconds" in error
+
+
+def test_a_job_wakes_though_its_copy_arrives_before_the_snooze_is_recorded(app):
+    def linger(copy):
+        if len(app.enqueued.of("job")) == 2 and copy.actor_name == "job":
+            eventually(lambda: app.count("job_deferred") or app.runs[1:], "the other thread to get the copy")
+
+    async def body(run):
+        return run.snooze(0) if run.first else run.stalls
+
+    app.enqueued.after = linger
+    app.broker.enqueue(app.job(body, max_retries=0))
+    work_off(app.broker, threads=2)
+    assert (len(app.runs), app.successes, app.failures) == (2, [0], [])

@@ -1,11 +1,13 @@
 """`attempt.transaction` with Django and SQLAlchemy, on PostgreSQL, under a worker in this process."""
 
 import logging
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import psycopg
 import pytest
 
+from dramatiq_fence import StoreError
 from tests.delivery.local import drain, eventually, working
 from tests.support.proxy import Proxy
 
@@ -20,9 +22,9 @@ def among(kinds):
 
 
 class Shop(App):
-    def __init__(self, kind, url):
+    def __init__(self, kind, url, **settings):
         orms.require(kind)
-        super().__init__(url, is_async=kind.startswith("Async"))
+        super().__init__(url, is_async=kind.startswith("Async"), **settings)
         self.kind, self.url = kind, url
         self.alias = "second" if kind == "django second alias" else "default"
         self.sql(orms.SCHEMA)
@@ -447,3 +449,41 @@ def test_a_stricter_isolation_level_works(shop, level):
 
     shop.run(body, max_retries=0, engine={"isolation_level": level})
     assert (shop.errors, shop.orders, shop.children) == ([], ["False", "True"], [(False,), (True,)])
+
+
+@among(["psycopg"])
+def test_a_send_from_another_thread_does_not_outlive_the_blocks_rollback(shop):
+    async def body(run, orm):
+        async with run.transaction(orm.db):
+            with ThreadPoolExecutor() as pool:
+                pool.submit(run.attempt.send, "receipt", shop.child.message("receipt")).result()
+            raise RuntimeError("inside")
+
+    shop.run(body, max_retries=0)
+    assert (len(shop.failures), shop.children) == (1, [])
+
+
+@among(["psycopg"])
+def test_a_run_that_could_not_read_its_progress_does_not_commit_a_chunk_again(kind, shared_postgres_url):
+    shop, refusals = Shop(kind, shared_postgres_url, on_store_error="run", lease_ttl=1000), []
+
+    async def body(run, orm):
+        while (run.progress or 0) < 2:
+            async with run.transaction(orm.db, final=False) as chunk:
+                chunk.progress = (chunk.progress or 0) + 1
+                await orm.add(str(chunk.progress))
+            if run.first:
+                raise RuntimeError("between")
+
+    def steps(session, key):
+        """Fail between the claim of the second run and its start."""
+        if len(shop.runs) == 1 and not shop.failures[1:]:
+            refusals.append(key)
+            raise StoreError("the store is away")
+        return read(session, key)
+
+    with shop.session() as session, pytest.MonkeyPatch.context() as patch:
+        read = type(session).steps
+        patch.setattr(type(session), "steps", steps)
+        shop.run(body)
+    assert (bool(refusals), shop.orders) == (True, ["1", "2"]), shop.errors

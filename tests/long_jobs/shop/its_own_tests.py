@@ -11,9 +11,13 @@ from tests.long_jobs.local import App
 from .models import Order
 
 
-@pytest.fixture(params=["db", "transactional_db"])
-def app(request):
-    request.getfixturevalue(request.param)
+@pytest.fixture(
+    params=[
+        pytest.param("in a transaction", marks=pytest.mark.django_db),
+        pytest.param("in none", marks=pytest.mark.django_db(transaction=True)),
+    ]
+)
+def app():
     return App()
 
 
