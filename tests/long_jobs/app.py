@@ -23,12 +23,12 @@ def die():
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def die_at_the_childs_enqueue(broker, notes, moment):
-    """Kill the first worker that enqueues a child, "before" or "after" the broker has it."""
+def die_at_enqueue(broker, notes, moment, of):
+    """Kill the first worker that enqueues for the actor `of`, "before" or "after" the broker has it."""
     enqueue = broker.enqueue
 
     def dying(message, **options):
-        if message.actor_name != "mark" or notes.count("died"):
+        if message.actor_name != of or notes.count("died"):
             return enqueue(message, **options)
         if moment == "after":
             enqueue(message, **options)
@@ -43,7 +43,7 @@ def build(config):
     broker = (any_broker if config["broker_url"].startswith("http") else app).build(config)
     child = broker.get_actor("mark").message
     if config.get("die_at_enqueue"):
-        die_at_the_childs_enqueue(broker, notes, config["die_at_enqueue"])
+        die_at_enqueue(broker, notes, config["die_at_enqueue"], config.get("of", "mark"))
 
     async def act(run, verb, value=None):
         if verb == "checkpoint":

@@ -1,11 +1,13 @@
 """Checkpoints, snoozes and sends in worker processes that are killed, stopped or of the released version."""
 
 import json
+import time
 from collections import Counter
 from functools import partial
 
 import psycopg
 import pytest
+from dramatiq import Message
 
 from tests.cli.conftest import command
 from tests.support.fleet import ROOT
@@ -42,6 +44,14 @@ def finish(fleet, ending="on_success"):
     fleet.keep_alive_until(lambda: fleet.notes.count(ending), count=1)
     fleet.redeliver()
     fleet.drain()
+
+
+def delayed_copy_when_due(fleet):
+    """Return the one delayed message, as a worker would enqueue it when its time has come."""
+    [delayed] = map(Message.decode, fleet.broker.client.hvals("dramatiq:default.DQ.msgs"))
+    due = delayed.copy(queue_name="default")
+    del due.options["eta"]
+    return due
 
 
 def show(fleet, message, *args, code=ROOT):
@@ -143,6 +153,19 @@ def test_a_job_wakes_on_time_though_the_worker_that_held_its_delayed_copy_was_ki
     assert (woke - began >= 1.499, seen(fleet, "stalls")) == (True, [0, 0])
 
 
+def test_the_copy_of_a_snooze_that_a_kill_cut_short_does_not_run_the_finished_job_again(fleet):
+    message = fleet.send("a", [["snooze", 3_600_000]], [], actor="long_job", record_ttl=100)
+    fleet.worker(die_at_enqueue="after", of="long_job", wait=False).main.wait(30)
+    due = delayed_copy_when_due(fleet)
+    fleet.worker()
+    fleet.notes.wait("on_success")
+    wait_until(lambda: (record := fleet.fence.record(message)) is None or record.settled)
+    time.sleep(0.2)  # The snooze is longer than the record_ttl.
+    fleet.broker.enqueue(due)
+    wait_until(lambda: fleet.unacked() == 1, what="only the delayed copy to be left")
+    assert (fleet.notes.count("died"), fleet.notes.count("start")) == (1, 2)
+
+
 @pytest.mark.parametrize("duplicate", [False, True], ids=["its own copy", "a duplicate first"])
 def test_a_released_worker_runs_a_snoozed_job_and_keeps_its_progress_and_sends(fleet, released, duplicate):
     notes, send = fleet.notes, ["send", "receipt"]
@@ -153,11 +176,7 @@ def test_a_released_worker_runs_a_snoozed_job_and_keeps_its_progress_and_sends(f
     notes.wait("mark")
     assert new.stop() == 0
 
-    old, client = start_worker(fleet, released), fleet.broker.client
-    [sleeping] = map(type(message).decode, client.hvals("dramatiq:default.DQ.msgs"))
-    # The broker would do this in an hour.
-    due = sleeping.copy(queue_name="default")
-    del due.options["eta"]
+    old, due = start_worker(fleet, released), delayed_copy_when_due(fleet)
     fleet.broker.enqueue(message if duplicate else due)
     if duplicate:
         fleet.broker.enqueue(due)
