@@ -67,8 +67,8 @@ def build(config):
             notes.add("waiting")
             while True:
                 await asyncio.sleep(0.01) if run.is_async else time.sleep(0.01)
-        elif verb == "raise":
-            raise RuntimeError("down")
+        elif verb == "decline":
+            raise app.Declined("for good")
         else:
             {"die": die}[verb]()
 
@@ -79,7 +79,7 @@ def build(config):
         for step in scripts[min(run.number, len(scripts)) - 1]:
             await act(run, *step)
 
-    options = {"on_success": "succeeded", "on_failure": "failed", "min_backoff": 50, "max_backoff": 100}
+    options = {"on_success": "succeeded", "on_failure": "failed", "throws": (app.Declined,)}
 
     @dramatiq.actor(broker=broker, **options)
     def long_job(name, *scripts):

@@ -129,13 +129,15 @@ class App:
 
 
 class CountedCalls:
-    """Counts the calls to a store in memory that are about a job, not about leases."""
+    """Counts the calls to a store in memory that are about one job, and not those about the fleet."""
 
-    def __init__(self, app):
-        self.calls = []
+    def __init__(self, app, message):
+        self.calls, self._key = [], message.message_id
         with app.session() as session:
             for name in ("get", "swap", "put_step", "steps"):
-                setattr(session, name, self._counted(name, getattr(session, name)))
+                setattr(session, name, partial(self._count, name, getattr(session, name)))
 
-    def _counted(self, name, method):
-        return lambda *args, **kwargs: self.calls.append(name) or method(*args, **kwargs)
+    def _count(self, name, method, about, *rest):
+        if self._key in ([write.key for write in about] if name == "swap" else [about]):
+            self.calls.append(name)
+        return method(about, *rest)

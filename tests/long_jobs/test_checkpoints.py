@@ -3,7 +3,7 @@
 import pytest
 
 from dramatiq_fence import LeaseLost
-from tests.delivery.local import eventually, working
+from tests.delivery.local import eventually, work_off, working
 
 from .local import CountedCalls
 
@@ -81,8 +81,6 @@ def test_no_step_name_collides_with_the_progress(app):
 
 
 def test_a_checkpoint_is_one_store_call_and_reading_progress_is_none(app):
-    counted = CountedCalls(app)
-
     async def body(run):
         await run.checkpoint(0)  # The first also notes in the record that there is something beside it.
         before = len(counted.calls)
@@ -90,7 +88,8 @@ def test_a_checkpoint_is_one_store_call_and_reading_progress_is_none(app):
             await run.checkpoint(run.progress + 1)
         return len(counted.calls) - before
 
-    app.run(body)
+    counted = CountedCalls(app, app.broker.enqueue(app.job(body)))
+    work_off(app.broker)
     assert app.successes == [50]
 
 

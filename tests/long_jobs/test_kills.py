@@ -17,7 +17,7 @@ from tests.support.released import released_code, start_worker
 from . import orms
 
 APP = "tests.long_jobs.app"
-DIE, WAIT, RAISE = ["die"], ["wait"], ["raise"]
+DIE, WAIT, DECLINE = ["die"], ["wait"], ["decline"]
 ACTORS = ["long_job", "async_long_job"]
 
 
@@ -169,7 +169,7 @@ def test_the_copy_of_a_snooze_that_a_kill_cut_short_does_not_run_the_finished_jo
 @pytest.mark.parametrize("duplicate", [False, True], ids=["its own copy", "a duplicate first"])
 def test_a_released_worker_runs_a_snoozed_job_and_keeps_its_progress_and_sends(fleet, released, duplicate):
     notes, send = fleet.notes, ["send", "receipt"]
-    scripts = [["checkpoint", 7], send, ["snooze", 3_600_000]], [RAISE], [send]
+    scripts = [["checkpoint", 7], send, ["snooze", 3_600_000]], [DECLINE], [send]
     message = fleet.send("a", *scripts, actor="long_job", max_retries=0)
     new = fleet.worker()
     fleet.wait_event("job_snoozed")

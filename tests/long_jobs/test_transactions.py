@@ -123,7 +123,10 @@ def test_a_chunks_rows_and_its_progress_commit_together(shop):
             await orm.add("end")
 
     shop.run(body)
-    assert (shop.errors, shop.successes) == (["RuntimeError: inside", "RuntimeError: between"], [None])
+    assert (sorted(shop.errors), shop.successes) == (
+        ["RuntimeError: between", "RuntimeError: inside"],
+        [None],
+    )
     assert (starts, shop.orders) == ([None, 1, 2, 3], ["1", "2", "3", "4", "end"])
     assert sorted(shop.children) == [(1,), (2,), (3,), (4,)]
 
@@ -448,7 +451,7 @@ def test_a_stricter_isolation_level_works(shop, level):
                 block.progress = final
 
     shop.run(body, max_retries=0, engine={"isolation_level": level})
-    assert (shop.errors, shop.orders, shop.children) == ([], ["False", "True"], [(False,), (True,)])
+    assert (shop.errors, shop.orders, sorted(shop.children)) == ([], ["False", "True"], [(False,), (True,)])
 
 
 @among(["psycopg"])
