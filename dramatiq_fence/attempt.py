@@ -17,7 +17,7 @@ from .delivery.commit import Completion
 from .delivery.databases import in_django_transaction
 from .delivery.delivery import CURRENT, Delivery
 from .delivery.phases import Phase
-from .delivery.transaction import Block, open_block
+from .delivery.transaction import Block, open_block, refuse_stray_thread
 from .lease.guard import Place
 from .model import labels, options
 from .model.events import logger
@@ -142,6 +142,7 @@ class Attempt:
             raise RuntimeError(
                 "Inside attempt.transaction, set the block's `.progress` to save a checkpoint."
             )
+        refuse_stray_thread(self._delivery, "A checkpoint")
         self._warn_if_in_transaction("A checkpoint")
         # Even in a run that has been told to stop: the work that the value stands for is done.
         return self._claim.guard.shield(even_if_stopping=True)
@@ -197,6 +198,7 @@ class Attempt:
     def _send_arguments(self, delay: Duration | None) -> tuple[int | None, Block | None]:
         self._require_running()
         if not (block := open_block(self._delivery)):
+            refuse_stray_thread(self._delivery, "A send")
             self._warn_if_in_transaction("A send")
         return None if delay is None else options.duration("The delay of a send", delay), block
 

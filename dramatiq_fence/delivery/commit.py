@@ -3,24 +3,23 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from ..compat.brokers import lineage
-from ..errors import SettingError
+from ..errors import SettingError, StoreError
 from ..ledger.batcher import TICK, GaveUp
 from ..ledger.records import Seen, entry_write
 from ..model import labels, outcome, rules
+from ..model.identity import random_hex
 from ..model.record import Entry, State
 from . import sends, steps
+from .databases import Database, Statements
 from .delivery import Delivery
 
 OTHER_DATABASE = "attempt.transaction needs a connection to the database that the fence's store is in."
-
-#: Yields each statement to execute in the transaction, with its parameters, and is sent its rows.
-Statements = Generator[tuple[str, Any], list[Any], None]
 
 
 @dataclass
@@ -47,17 +46,12 @@ class Commit:
         #: The block's sends by name, and all the values that it commits by label.
         self.sends: dict[str, bytes] = {}
         self._values: dict[str, bytes] = {}
-        #: Says whether each send has escaped the rollback of a savepoint. Only the Harness needs it.
-        self.marks: dict[str, Callable[[], bool]] = {}
         self._written: Seen | None = None
         self._term = self._claim.term
         self._done = False
 
     def add_send(self, name: str, data: bytes) -> Statements:
         """Write a send at once, so that it shares the fate of the savepoint that it is in."""
-        with self._saved.waiting():
-            if not self._claim.open_saved(self._saved.keep_waiting):
-                raise self._claim.guard.interrupt()
         self.sends[name] = data
         if not (yield self._put(labels.of_send(name), data)):
             raise SettingError(OTHER_DATABASE)
@@ -77,12 +71,14 @@ class Commit:
             seen, self._term = claim.seen, claim.lease.term
             if self._final and seen.entry and seen.entry.state is State.STALLED and seen.entry.lease:
                 time.sleep(TICK)  # The report of the stall must not come after the success.
-                self._catch_up("")
+                self._catch_up()
             elif entry := claim.next_entry(rule, seen, self._term):
                 write = entry_write(claim.key, seen.version, entry)
                 if (yield self._store.swap_statement(self._namespace, write)):
                     break
-                self._catch_up(seen.version)
+                self._catch_up()
+                if claim.seen.version == seen.version:
+                    yield from self._explain_miss()
             else:
                 raise claim.guard.interrupt()
         if self.sends:
@@ -104,8 +100,9 @@ class Commit:
         done = claim.entry._replace(state=State.COMPLETED, result=result)
 
         def rule(entry: Entry) -> Entry | None:
-            if changed:
-                entry = entry._replace(steps=entry.steps or claim.prefix, progressed=True)
+            if changed or self.sends:
+                progressed = entry.progressed or changed
+                entry = entry._replace(steps=entry.steps or claim.prefix, progressed=progressed)
             if self._final:
                 return rules.finish(entry, done)
             return entry if rules.owns_run(entry, claim.id) else None
@@ -115,8 +112,8 @@ class Commit:
     def _keep_sends(self, names: set[str]) -> None:
         self._values |= {labels.of_send(name): self.sends[name] for name in names}
 
-    def _catch_up(self, version: str) -> None:
-        """After a statement missed the record, which we believed to have `version`."""
+    def _catch_up(self) -> None:
+        """Read the record again, on the store's own connection."""
         claim = self._claim
         try:
             with claim.pace.waiting_for_store():
@@ -127,8 +124,16 @@ class Commit:
             raise claim.guard.interrupt() from None
         if not rules.owns_run(claim.seen.entry, claim.id):
             raise claim.guard.interrupt()
-        if claim.seen.version == version:
-            raise SettingError(OTHER_DATABASE)
+
+    def _explain_miss(self) -> Statements:
+        """The transaction does not see the record that the store has."""
+        [(level,)] = yield "SELECT current_setting('transaction_isolation')", None
+        if level in ("repeatable read", "serializable"):
+            raise StoreError(
+                f"At the isolation level {level}, the block cannot see the job's record as it is now: a step "
+                "or a new lease has changed it, or the store is in another database. Nothing was committed."
+            )
+        raise SettingError(OTHER_DATABASE)
 
     def committed(self) -> None:
         """Note that the transaction has ended without an error. If it was not rolled back, it committed."""
@@ -161,7 +166,7 @@ class Commit:
     def _resolve(self) -> None:
         """Learn from the store what became of the commit. A write to the record waits for its lock."""
         with self._saved.waiting():
-            if not self._claim.update(self._touch, self._saved.keep_waiting):
+            if not self._claim.write(self._touch, self._saved.keep_waiting):
                 raise self._claim.guard.interrupt()
             self._saved.load()
 
@@ -172,17 +177,24 @@ class Commit:
 class HarnessCommit(Commit):
     """Writes to the store in memory, right after the commit. No staged fault strikes between the two."""
 
+    def __init__(self, delivery: Delivery, final: bool, database: Database) -> None:
+        super().__init__(delivery, final)
+        self._database = database
+        self._pending: Callable[[Entry], Entry | None] | None = None
+        #: By each send's name, a mark in the user's transaction, which a savepoint's rollback takes away.
+        self._marks: dict[str, str] = {}
+
     def add_send(self, name: str, data: bytes) -> Statements:
         self.sends[name] = data
-        yield from ()
+        self._marks[name] = f"dramatiq_fence.send_{random_hex(16)}"
+        yield from self._database.set_mark(self._marks[name])
 
     def end(self) -> Statements:
         self._claim.check()
         self._pending = self._rule()
-        self._keep_sends({name for name in self.sends if self.marks[name]()})
-        yield from ()
-
-    _pending: Callable[[Entry], Entry | None] | None = None
+        for name, mark in self._marks.items():
+            if (yield from self._database.has_mark(mark)):
+                self._keep_sends({name})
 
     def committed(self) -> None:
         if self._pending and not self._done:
@@ -193,9 +205,9 @@ class HarnessCommit(Commit):
             super().committed()
 
 
-def new_commit(delivery: Delivery, final: bool) -> Commit:
+def new_commit(delivery: Delivery, final: bool, database: Database) -> Commit:
     if delivery.installation.testing:
-        return HarnessCommit(delivery, final)
+        return HarnessCommit(delivery, final, database)
     if ("dramatiq_fence", "PostgresStore") not in lineage(store := delivery.installation.store):
         raise SettingError(f"attempt.transaction needs the PostgreSQL store, not {store!r}.")
     return Commit(delivery, final)

@@ -1,4 +1,4 @@
-"""The kinds of connection that `attempt.transaction` takes. Each is known by its class, and none imported.
+"""The kinds of connection that `attempt.transaction` takes. Each is known by its class's name.
 
 Each goes through its own library's transaction. The fence's statements use the psycopg connection below it.
 """
@@ -6,7 +6,8 @@ Each goes through its own library's transaction. The fence's statements use the 
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 from ..compat.brokers import lineage
@@ -21,6 +22,13 @@ OUTER = (
     "attempt.transaction needs a connection with no transaction open, as it has to make the commit itself. "
     "Commit first, or move it out of the outer block."
 )
+ENDED_EARLY = (
+    "The block of attempt.transaction called commit() or rollback() itself, and nothing was committed. Leave "
+    "the commit to the block, and raise to roll back."
+)
+
+#: Yields each statement to execute in the transaction, with its parameters, and is sent its rows.
+Statements = Generator[tuple[str, Any], list[Any], Any]
 
 
 class Database:
@@ -48,6 +56,10 @@ class Database:
         """The library's own context manager. `on_commit` is for one that runs the user's code as it ends."""
         return self.db.transaction()
 
+    def begun(self) -> Any:
+        """Refuse what only an open transaction shows. Returns a context manager for the user's code."""
+        return nullcontext()
+
     def flush(self) -> Any:
         """Send what the block has left in memory. False if the transaction is to be rolled back."""
         return True
@@ -56,9 +68,13 @@ class Database:
         """The psycopg connection that the open transaction is on."""
         return self.db
 
-    def savepoint_mark(self) -> Callable[[], bool]:
-        """For the Harness: a function that says whether what is written now has escaped a rollback."""
-        return lambda: True
+    def set_mark(self, mark: str) -> Statements:
+        """For the Harness: leave a mark in the transaction that needs no table."""
+        yield "SELECT set_config(%s, 'set', true)", [mark]
+
+    def has_mark(self, mark: str) -> Statements:
+        """Returns whether the mark has escaped the rollback of a savepoint."""
+        return (yield "SELECT current_setting(%s, true)", [mark]) == [("set",)]
 
 
 class _Django(Database):
@@ -69,14 +85,22 @@ class _Django(Database):
             raise SettingError(OUTER)
 
     def transaction(self, on_commit: Callable[[], None]) -> Any:
-        from django.db.transaction import Atomic
+        return self._atomic(on_commit)
 
-        class Block(Atomic):  # type: ignore[misc]
-            def __enter__(block) -> None:
-                super().__enter__()
-                self.db.on_commit(on_commit)  # Ahead of the block's own, which may raise.
+    @contextmanager
+    def _atomic(self, on_commit: Callable[[], None]) -> Iterator[None]:
+        from django.db.transaction import atomic
 
-        return Block(self.db.alias, savepoint=True, durable=False)
+        earlier = len(self.db.run_on_commit)
+        with atomic(self.db.alias):
+            self.db.on_commit(on_commit)  # Ahead of the block's own, which may raise.
+            yield
+        if self.db.in_atomic_block:  # A test's, which never commits. The block's end stands for the commit.
+            callbacks = self.db.run_on_commit[earlier:]
+            del self.db.run_on_commit[earlier:]
+            for _, callback, robust in callbacks:
+                with suppress(Exception) if robust else nullcontext():
+                    callback()
 
     def flush(self) -> bool:
         return not self.db.needs_rollback
@@ -84,13 +108,17 @@ class _Django(Database):
     def driver(self) -> Any:
         return self.db.connection
 
-    def savepoint_mark(self) -> Callable[[], bool]:
-        self.db.on_commit(mark := lambda: None)
-        return lambda: any(entry[1] is mark for entry in self.db.run_on_commit)
+    def set_mark(self, mark: str) -> Statements:
+        self.db.on_commit(mark.lower)  # Any callback that tells which mark it is.
+        yield from ()
+
+    def has_mark(self, mark: str) -> Statements:
+        yield from ()
+        return any(callback == mark.lower for _, callback, _ in self.db.run_on_commit)
 
 
 class _SQLAlchemy(Database):
-    """A Session or a Connection. For their async forms, `flush` and `driver` return awaitables."""
+    """A Session or a Connection. For their async forms, `begun`, `flush` and `driver` return awaitables."""
 
     def __init__(self, db: Any, testing: bool) -> None:
         super().__init__(db, testing)
@@ -99,8 +127,9 @@ class _SQLAlchemy(Database):
 
     def check(self) -> None:
         bind = self._sync.get_bind() if self._is_session else self._sync
+        self._driver_name = bind.dialect.driver
         if not self.testing:
-            _require_psycopg(bind.dialect.driver)
+            _require_psycopg(self._driver_name)
         # A session can be bound to a connection whose transaction is somebody else's, as it is in tests.
         joins = ("sqlalchemy", "Connection") in lineage(bind) and bind.in_transaction() and not self.testing
         if joins or self._sync.in_transaction():
@@ -109,15 +138,20 @@ class _SQLAlchemy(Database):
     def transaction(self, on_commit: Callable[[], None]) -> Any:
         return self.db.begin()
 
+    def begun(self) -> Any:
+        return self.db.run_sync(self._begun) if self.is_async else self._begun(self.db)
+
+    def _begun(self, db: Any) -> Any:
+        if not self.testing and self._driver(db).autocommit:
+            raise SettingError("attempt.transaction cannot use the isolation level AUTOCOMMIT.")
+        return _refusing_commits(db.connection() if self._is_session else db)
+
     def flush(self) -> Any:
         return self.db.run_sync(self._flush) if self.is_async else self._flush(self.db)
 
     def _flush(self, db: Any) -> bool:
         if not db.in_transaction():
-            raise RuntimeError(
-                "The block of attempt.transaction called commit() or rollback() itself, so the job's own "
-                "record was no part of that. Leave the commit to the block, and raise to roll back."
-            )
+            raise RuntimeError(ENDED_EARLY)
         if self._is_session:
             db.flush()
         return True
@@ -126,10 +160,30 @@ class _SQLAlchemy(Database):
         return self.db.run_sync(self._driver) if self.is_async else self._driver(self.db)
 
     def _driver(self, db: Any) -> Any:
-        driver = (db.connection() if self._is_session else db).connection.driver_connection
-        if driver.autocommit:
-            raise SettingError("attempt.transaction cannot use the isolation level AUTOCOMMIT.")
-        return driver
+        return (db.connection() if self._is_session else db).connection.driver_connection
+
+    def set_mark(self, mark: str) -> Statements:
+        if self._driver_name == "psycopg":
+            yield from super().set_mark(mark)
+
+    def has_mark(self, mark: str) -> Statements:
+        return self._driver_name != "psycopg" or (yield from super().has_mark(mark))
+
+
+@contextmanager
+def _refusing_commits(connection: Any) -> Iterator[None]:
+    """Turn a commit on a SQLAlchemy connection into a rollback: the job's record would be no part of it."""
+    from sqlalchemy import event
+
+    def refuse(_: object) -> None:
+        connection.connection.rollback()  # SQLAlchemy takes the transaction for ended, and would not.
+        raise RuntimeError(ENDED_EARLY)
+
+    event.listen(connection, "commit", refuse)
+    try:
+        yield
+    finally:
+        event.remove(connection, "commit", refuse)
 
 
 def database_of(db: Any, *, testing: bool) -> Database:

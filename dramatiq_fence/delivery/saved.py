@@ -27,6 +27,9 @@ class Saved:
         self.values: dict[str, bytes] = {}
         self._used: set[str] = set()
         self._lock = threading.Lock()
+        self._turns: dict[str, threading.Lock] = {}
+        #: The blocks of `attempt.transaction` that are open, in any of the run's threads and tasks.
+        self.open_blocks: set[object] = set()
 
     def load(self) -> None:
         """Read what earlier runs have saved. It costs nothing if the record says that none did."""
@@ -35,6 +38,7 @@ class Saved:
         except GaveUp:
             if not self.claim.waits.runs_without_store:
                 raise
+            self.claim.offline = True  # It must not write over, or repeat, what it could not read.
         else:
             self.values |= {label: data for label, data in stored.items() if data != labels.BEGUN}
 
@@ -59,6 +63,10 @@ class Saved:
                 raise
             finally:
                 IN_STEP.reset(token)
+
+    def turn(self, label: str) -> threading.Lock:
+        """Held to write a label: the write of a cancelled task goes on, and must land before the next."""
+        return self._turns.setdefault(label, threading.Lock())
 
     def free(self, label: str) -> None:
         """Let the actor use a name again, as nothing came of it."""

@@ -44,6 +44,9 @@ def prepare(delivery: Delivery, name: str, what: Any, delay: int | None) -> byte
     for index, (message, wait) in enumerate(outgoing):
         message = identity.with_identity(idempotency.without_held_key(delivery, message), *parent, index)
         options.make_encodable(message.options)
+        # Found out only after a commit, it would lose the send.
+        if wait and (most := brokers.next_hop(delivery.installation.broker, wait)) < wait:
+            raise ValueError(f"The send {name!r} has a delay of {wait} ms, and the broker's limit is {most}.")
         outgoing[index] = message, wait
     data = sends.encode(outgoing)
     if len(data) > outcome.MAX_SIZE:
@@ -55,11 +58,12 @@ def send(delivery: Delivery, name: str, what: Any, delay: int | None) -> None:
     """Store a send unless an earlier run has, and enqueue it unless that has been done."""
     saved, label = delivery.saved, labels.of_send(name)
     saved.claim.pace.mark()
-    if not saved.values.get(label):
-        data = prepare(delivery, name, what, delay)
-        saved.put(label, data)
-        saved.values[label] = data
-    enqueue_now(delivery, name)
+    with saved.turn(label):
+        if not saved.values.get(label):
+            data = prepare(delivery, name, what, delay)
+            saved.put(label, data)
+            saved.values[label] = data
+        enqueue_now(delivery, name)
 
 
 def enqueue_now(delivery: Delivery, name: str, *, is_committed: bool = False) -> None:

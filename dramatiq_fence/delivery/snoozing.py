@@ -19,6 +19,9 @@ def put_to_sleep(skip: Callable[[Delivery], None], sender: Sender, delivery: Del
     claim, delay, installation = delivery.held, delivery.snooze or 0, delivery.installation
     skip(delivery)
     if not claim.entry.wakes:
+        is_long = delay > claim.entry.record_ttl // 2
+        if is_long and not claim.write(partial(rules.expect_waker, delivery=claim.id, delay=delay)):
+            delay = 0  # The run is superseded, so its copy is a plain duplicate.
         wakes = int(time.time() * 1000) + delay
         waker = delivery.as_delivered().copy(options={identity.WAKES: [claim.id, wakes]})
         sender.send_copy(

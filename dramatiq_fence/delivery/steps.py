@@ -94,9 +94,10 @@ def pack_progress(value: object) -> bytes:
 
 def checkpoint(saved: Saved, data: bytes) -> None:
     """Overwrite the job's progress."""
-    changed = data != saved.values.get(labels.PROGRESS, b"")
-    saved.put(labels.PROGRESS, data)
-    saved.values[labels.PROGRESS] = data
+    with saved.turn(labels.PROGRESS):
+        changed = data != saved.values.get(labels.PROGRESS, b"")
+        saved.put(labels.PROGRESS, data)
+        saved.values[labels.PROGRESS] = data
     if changed:
         saved.note_progress()
     saved.after("checkpoint", "")

@@ -11,9 +11,9 @@ from typing import Any
 
 from ..errors import SettingError, StoreError
 from ..model.record import State
-from .commit import OTHER_DATABASE, Commit, Completion, Statements, new_commit
-from .databases import Database, database_of
-from .delivery import Delivery
+from .commit import OTHER_DATABASE, Completion, new_commit
+from .databases import Statements, database_of
+from .delivery import CURRENT, Delivery
 
 #: SQLSTATEs for a table and a schema that are not there.
 NO_SUCH_TABLE = ("42P01", "3F000")
@@ -24,26 +24,25 @@ class Block:
 
     def __init__(self, delivery: Delivery, db: Any, final: bool) -> None:
         self.delivery = delivery
-        self._commit: Commit = new_commit(delivery, final)
-        self._database: Database = database_of(db, testing=delivery.installation.testing)
+        self._database = database_of(db, testing=delivery.installation.testing)
+        self._commit = new_commit(delivery, final, self._database)
         self.is_async = self._database.is_async
         if delivery.held.offline:
-            raise StoreError("attempt.transaction cannot be used in a run that started without the store.")
+            raise StoreError("attempt.transaction cannot be used in a run that goes on without the store.")
         if delivery.held.entry.state is State.COMPLETED:
             raise RuntimeError("attempt.transaction completes the job, so it can commit only once.")
         if open_block(delivery):
             raise SettingError("attempt.transaction cannot be used inside another attempt.transaction.")
         self._database.check()
-        #: The user's code is in the block.
-        self.is_open = False
 
     @contextmanager
     def _opened(self) -> Iterator[Completion]:
-        self.is_open, token = True, _BLOCK.set(self)
+        token = _BLOCK.set(self)
+        self.delivery.saved.open_blocks.add(self)
         try:
             yield self._commit.completion
         finally:
-            self.is_open = False
+            self.delivery.saved.open_blocks.remove(self)
             _BLOCK.reset(token)
 
     @contextmanager
@@ -52,9 +51,7 @@ class Block:
         with ExitStack() as until_closed:
             try:
                 with database.transaction(commit.committed):
-                    if not database.testing:
-                        database.driver()  # It refuses what can be told only of an open connection.
-                    with self._opened() as completion:
+                    with database.begun(), self._opened() as completion:
                         yield completion
                     if database.flush():
                         until_closed.enter_context(self.delivery.held.guard.shield())
@@ -69,9 +66,7 @@ class Block:
         with ExitStack() as until_closed:
             try:
                 async with database.transaction(commit.committed):
-                    if not database.testing:
-                        await _awaited(database.driver())
-                    with self._opened() as completion:
+                    with await _awaited(database.begun()), self._opened() as completion:
                         yield completion
                     if await _awaited(database.flush()):
                         until_closed.enter_context(self.delivery.held.guard.shield())
@@ -81,15 +76,10 @@ class Block:
                 await asyncio.to_thread(commit.close)
 
     def add_send(self, name: str, data: bytes) -> None:
-        self._execute(self._send_statements(name, data))
+        self._execute(self._commit.add_send(name, data))
 
     async def aadd_send(self, name: str, data: bytes) -> None:
-        await self._aexecute(self._send_statements(name, data))
-
-    def _send_statements(self, name: str, data: bytes) -> Statements:
-        if self._database.testing:
-            self._commit.marks[name] = self._database.savepoint_mark()
-        return self._commit.add_send(name, data)
+        await self._aexecute(self._commit.add_send(name, data))
 
     def _execute(self, statements: Statements) -> None:
         rows = None
@@ -112,7 +102,16 @@ _BLOCK: ContextVar[Block | None] = ContextVar("dramatiq_fence.transaction", defa
 def open_block(delivery: Delivery) -> Block | None:
     """The block of `attempt.transaction` that the calling code is in, if it is in one."""
     block = _BLOCK.get()
-    return block if block and block.is_open and block.delivery is delivery else None
+    return block if block in delivery.saved.open_blocks else None
+
+
+def refuse_stray_thread(delivery: Delivery, what: str) -> None:
+    """A thread that the actor has started does not inherit the block, and may yet be a part of it."""
+    if delivery.saved.open_blocks and CURRENT.get(None) is not delivery and not open_block(delivery):
+        raise RuntimeError(
+            f"{what} from another thread cannot be a part of the open attempt.transaction, and would outlast "
+            "its rollback. Make it in the thread of the block, or after the block."
+        )
 
 
 def _next(statements: Statements, rows: Any) -> tuple[str, Any] | None:

@@ -25,6 +25,7 @@ from ..ledger.batcher import GaveUp, KeepWaiting
 from ..ledger.journal import Journal
 from ..ledger.waiting import WAIT_AT_SHUTDOWN
 from ..model.ending import Ending
+from ..model.record import State
 
 #: Seconds that a booting worker waits to hear whether the store will have it.
 WAIT_AT_BOOT = 2
@@ -108,9 +109,10 @@ class LeaseRenewal:
             actors.surround_coroutines(_guard_coroutine)
             delivery.held.pace.mark()
             delivery.ending = guard.call(partial(delivery.actor, *message.args, **message.kwargs))
-        if delivery.ending:
-            return Phase.ENDED
-        return Phase.STALE if delivery.snooze is None else Phase.SNOOZED
+        if delivery.snooze is not None and delivery.held.entry.state is not State.COMPLETED:
+            delivery.ending = None  # Even if the actor has swallowed the snooze, and returned.
+            return Phase.SNOOZED
+        return Phase.ENDED if delivery.ending else Phase.STALE
 
     def hand_over_if_due(self, delivery: Delivery, stopping_for: float) -> None:
         """Stop a run whose worker was told to stop its `drain_timeout` ago."""

@@ -93,6 +93,8 @@ class Entry(NamedTuple):
     progressed: bool = False
     #: When a snoozed job wakes, in milliseconds since the epoch. Its record is in no lease's index till then.
     wakes: int = 0
+    #: Its longest snooze, if the copy that ends it could come after the settled record has expired.
+    long_snooze: int = 0
 
     body: bytes = b""
     result: bytes = b""

@@ -224,6 +224,7 @@ def _restart(entry: Entry, job: Job, policy: Policy, me: Claimant, stalls: int) 
         token=entry.token + 1,
         story=entry.story,
         steps=entry.steps,
+        long_snooze=entry.long_snooze,
         seen=_with(entry.seen, job.copy_id),
     )
 
@@ -273,6 +274,11 @@ def hand_over(entry: Entry, delivery: str) -> Entry | None:
     if waiting and entry.state is State.RUNNING:
         return waiting._replace(story=_story(entry, "handed over"))
     return waiting
+
+
+def expect_waker(entry: Entry, delivery: str, delay: int) -> Entry | None:
+    """Before the copy that ends a long snooze is sent. After a crash the job may finish without that copy."""
+    return entry._replace(long_snooze=max(entry.long_snooze, delay)) if entry.holder == delivery else None
 
 
 def snooze(entry: Entry, delivery: str, wakes: int, outlive: int) -> Entry | None:
@@ -345,7 +351,8 @@ def settle(
     keep_result = entry.idempotency_pointer or len(entry.result) <= MAX_SETTLED_RESULT
     lasting: Any = entry[:_LASTING]
     result = entry.result if keep_result else NOT_KEPT
-    settled = Entry(*lasting, record_ttl=entry.record_ttl + outlive, result=result)  # type: ignore[misc]
+    kept_for = entry.record_ttl + max(outlive, entry.long_snooze)
+    settled = Entry(*lasting, record_ttl=kept_for, result=result)  # type: ignore[misc]
     if entry.state is State.COMPLETED and dead_letter is None:
         return settled
     # A stalled job keeps its run, for a late success, and its body, for an operator's retry.
@@ -359,6 +366,7 @@ def settle(
         error=entry.error,
         retrying=retrying,
         forgiven=entry.forgiven if retrying else 0,
+        long_snooze=entry.long_snooze,
         dead_letters=() if dead_letter is None else (dead_letter,),
     )
 

@@ -1,11 +1,15 @@
 """`attempt.checkpoint` and `attempt.progress`, under a worker in this process."""
 
+import asyncio
+import threading
+import time
+
 import pytest
 
 from dramatiq_fence import LeaseLost
 from tests.delivery.local import eventually, work_off, working
 
-from .local import CountedCalls
+from .local import App, CountedCalls
 
 
 def test_progress_survives_a_retry_and_a_resent_dead_letter(on_each_store):
@@ -135,3 +139,32 @@ def test_a_superseded_run_saves_sends_and_snoozes_nothing(on_each_store, act):
     assert stored == [app.beside(message)]
     assert stopped == ([] if act == "snooze" else [act])
     assert app.enqueued.of("child") == app.successes == app.failures == []
+
+
+def test_the_checkpoint_of_a_cancelled_task_does_not_land_after_the_next():
+    app, seen, begun, landed = App(is_async=True), [], threading.Event(), threading.Event()
+
+    def slow_at_first(*args):
+        if begun.is_set():
+            return put_step(*args)
+        begun.set()
+        time.sleep(0.2)
+        written = put_step(*args)
+        landed.set()
+        return written
+
+    async def body(run):
+        seen.append(run.progress)
+        if run.first:
+            task = asyncio.create_task(run.checkpoint("earlier"))
+            await asyncio.to_thread(begun.wait)
+            task.cancel()
+            await run.checkpoint("later")
+            await asyncio.to_thread(landed.wait)
+            seen.append(run.progress)
+            raise RuntimeError("down")
+
+    with app.session() as session:
+        put_step, session.put_step = session.put_step, slow_at_first
+    app.run(body)
+    assert seen == [None, "later", "later"]

@@ -178,10 +178,11 @@ def test_a_released_worker_runs_a_snoozed_job_and_keeps_its_progress_and_sends(f
 
     old, due = start_worker(fleet, released), delayed_copy_when_due(fleet)
     fleet.broker.enqueue(message if duplicate else due)
-    if duplicate:
-        fleet.broker.enqueue(due)
     notes.wait("on_failure")
     wait_until(fleet.dead_letters)
+    if duplicate:  # Only now: a duplicate that came after the dead letter would rightly be a resend.
+        fleet.broker.enqueue(due)
+    wait_until(lambda: fleet.unacked() == 1, what="only the delayed copy to be left")
     assert (old.stop(), notes.count("start", pid=old.pid)) == (0, 1)
 
     fleet.broker.enqueue(fleet.dead_letters()[0])

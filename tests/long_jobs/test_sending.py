@@ -143,3 +143,15 @@ def test_an_actor_in_place_of_its_message_is_an_error_that_says_so(app):
     app.run(body, max_retries=0)
     [error] = app.errors
     assert ("message" in error.lower(), "AttributeError" in error, app.children) == (True, False, []), error
+
+
+def test_a_delay_beyond_the_brokers_limit_is_refused_before_anything_is_stored(app, monkeypatch):
+    async def body(run):
+        await run.send("late", app.child.message("late"), delay=900_001)
+
+    monkeypatch.setattr("dramatiq_fence.compat.brokers.limits_delays", lambda broker: True)
+    message = app.run(body, max_retries=0)
+    assert app.errors == [
+        "ValueError: The send 'late' has a delay of 900001 ms, and the broker's limit is 900000."
+    ]
+    assert (app.beside(message), app.children) == ({}, [])

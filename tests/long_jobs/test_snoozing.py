@@ -1,6 +1,7 @@
 """`attempt.snooze`, under a worker in this process."""
 
 import time
+from contextlib import suppress
 from datetime import timedelta
 from itertools import pairwise
 
@@ -78,6 +79,17 @@ def test_except_exception_does_not_swallow_a_snooze(app):
 
     app.run(body)
     assert (passed, app.successes) == (["finally", "finally"], [2])
+
+
+def test_an_actor_that_swallows_its_snooze_and_returns_is_snoozed_all_the_same(app):
+    async def body(run):
+        with suppress(BaseException):
+            if run.first:
+                run.snooze(1)
+        return run.number
+
+    app.run(body, max_retries=0)
+    assert (app.successes, app.failures) == ([2], [])
 
 
 def test_a_snooze_inside_a_step_records_no_step(app):

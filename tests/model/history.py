@@ -48,7 +48,9 @@ class Run:
     thread: object
     #: A documented limit lets it overlap another: it was frozen, or an operator replayed its job.
     excused: bool = False
+    #: It is in `attempt.step`, which waits for the store to record its value, and then raises LeaseLost.
     in_step: bool = False
+    overtaken: bool = False
     revivals: int = 0
 
 
@@ -102,7 +104,9 @@ class History:
         run = Run(job, f"token {attempt.token if attempt else 0}", attempt and attempt.is_last, getcurrent())
         self.require(not job.completed_by, FINAL, job, "runs after it completed")
         self.require(number not in job.ended, FINAL, job, f"runs attempt {number} after that failed")
-        self.require(all(other.excused for other in job.running), ONE_AT_A_TIME, job, "runs in two places")
+        for other in job.running:
+            self.require(other.excused or other.in_step, ONE_AT_A_TIME, job, "runs in two places")
+            other.overtaken = True
         run.revivals = job.revivals - (attempt is not None and job.entry.token > attempt.token)
         job.runs.append(number)
         job.tries[number] += 1
@@ -115,10 +119,15 @@ class History:
         finally:
             job.running.remove(run)
 
+    def _goes_on(self, run):
+        self.require(run.excused or not run.overtaken, ONE_AT_A_TIME, run.job, "goes on beside a newer run")
+
     def paid(self, run, step):
+        self._goes_on(run)
         self.require(step not in run.job.paid_steps or run.excused, FINAL, run.job, f"repeats step {step}")
 
     def stepped(self, run, step):
+        self._goes_on(run)
         run.job.paid_steps.add(step)
 
     def interrupted(self, run):

@@ -33,7 +33,10 @@ def stall_is_not_counted(decide, *args, **kwargs):
 
 def replay_runs_the_actor(decide, *args, **kwargs):
     decision = decide(*args, **kwargs)
-    return decision._replace(action=Action.RUN) if decision.action is Action.RESUME_FOLLOW_UPS else decision
+    if decision.action is Action.RESUME_FOLLOW_UPS:
+        again = decision.entry._replace(state=State.RUNNING, run=decision.entry.holder)
+        return Decision(Action.RUN, again)
+    return decision
 
 
 def replay_has_a_new_origin(decide, entry, job, policy, me, **kwargs):
