@@ -39,6 +39,12 @@ def children(fleet):
     return Counter(note["job"] for note in fleet.notes.of("mark"))
 
 
+def run_until_death(fleet, **settings):
+    worker = fleet.worker(wait=False, **settings)
+    fleet.notes.wait("died")
+    worker.kill()  # Dramatiq's main process would wait 30 s for a child that died while it booted.
+
+
 def finish(fleet, ending="on_success"):
     """Replace dead workers until the job has ended, and then deliver what they had not acked."""
     fleet.keep_alive_until(lambda: fleet.notes.count(ending), count=1)
@@ -89,7 +95,7 @@ def test_progress_and_sends_survive_a_kill_and_a_hand_over(make_fleet, store_url
 def test_a_group_runs_once_when_its_parent_dies_in_the_middle_of_sending(make_fleet, actor, moment, then):
     fleet, last = make_fleet(), then == "has no attempt left"
     fleet.send("a", [["group", ["x", "y"]]], [], actor=actor, max_retries=0 if last else 3)
-    fleet.worker(die_at_enqueue=moment, wait=False).main.wait(30)
+    run_until_death(fleet, die_at_enqueue=moment)
     finish(fleet, "on_failure" if last else "on_success")
     assert (fleet.notes.count("died"), children(fleet)) == (1, {"x": 1, "y": 1, "all done": 1})
     assert fleet.notes.count("start") == (1 if last else 2)
@@ -106,7 +112,7 @@ def test_a_send_in_a_block_is_made_though_the_worker_dies_right_after_the_commit
     with psycopg.connect(postgres_url, autocommit=True) as db:
         db.execute(orms.SCHEMA)
         fleet.send("a", [["order", {"kind": kind, "final": final}]], [], actor=ACTORS[kind == "AsyncSession"])
-        fleet.worker(die_at_enqueue="before", wait=False).main.wait(30)
+        run_until_death(fleet, die_at_enqueue="before")
         assert db.execute("SELECT name FROM orders").fetchall() == [("order",)]
         assert (fleet.notes.count("died"), children(fleet)) == (1, {})
         finish(fleet)
@@ -155,7 +161,7 @@ def test_a_job_wakes_on_time_though_the_worker_that_held_its_delayed_copy_was_ki
 
 def test_the_copy_of_a_snooze_that_a_kill_cut_short_does_not_run_the_finished_job_again(fleet):
     message = fleet.send("a", [["snooze", 3_600_000]], [], actor="long_job", record_ttl=100)
-    fleet.worker(die_at_enqueue="after", of="long_job", wait=False).main.wait(30)
+    run_until_death(fleet, die_at_enqueue="after", of="long_job")
     due = delayed_copy_when_due(fleet)
     fleet.worker()
     fleet.notes.wait("on_success")
@@ -194,7 +200,7 @@ def test_a_released_worker_runs_a_snoozed_job_and_keeps_its_progress_and_sends(f
 def test_a_pending_send_survives_a_released_workers_rewriting_the_record(fleet, released):
     scripts = [["checkpoint", 7], ["send", "receipt"]], [WAIT], []
     fleet.send("a", *scripts, actor="long_job")
-    fleet.worker(die_at_enqueue="before", wait=False).main.wait(30)
+    run_until_death(fleet, die_at_enqueue="before")
     old = start_worker(fleet, released)
     fleet.notes.wait("waiting", pid=old.pid)
     old.kill()
