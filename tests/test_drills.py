@@ -8,14 +8,15 @@ from benchmarks.docs import write_section
 from benchmarks.faults import __main__ as command
 from benchmarks.faults import audit, storm
 from benchmarks.faults.audit import Audit, Job
-from benchmarks.faults.drills import DRILLS
+from benchmarks.faults.catalogue import DRILLS
+from benchmarks.faults.drills import OUTAGES
 from benchmarks.faults.rig import STORES, Outcome
 from benchmarks.faults.runs import Run
 from benchmarks.faults.timeline import Fault, Timeline
 from benchmarks.faults.trials import Result
 
 # The other pairs add little, and `python -m benchmarks.faults` has them all.
-PAIRS = [(name, "redis") for name in DRILLS]
+PAIRS = [(name, "redis") for name in OUTAGES]
 PAIRS += [(name, "postgres") for name in ("outage-kill", "partition", "last-attempt", "freeze", "store-down")]
 PAIRS += [(name, "sqlite") for name in ("outage-kill", "freeze", "store-down")]
 

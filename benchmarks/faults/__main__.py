@@ -9,17 +9,21 @@ import argparse
 import multiprocessing
 import shlex
 import sys
-from concurrent.futures import ProcessPoolExecutor, as_completed
+from collections import deque
+from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
+from threading import Event
 
 from benchmarks.docs import machine, write_section
 from tests.support.fleet import ROOT
 
 from . import report, storm
-from .drills import DRILLS
+from .catalogue import DRILLS
 from .rig import STORES, VARIANTS
 from .trials import STORM, Column, Result, Trial, perform
 
 COMMAND = "python -m benchmarks.faults"
+#: How many trials may wait beside the busy ones. Each has its servers and workers in memory.
+MOST_IDLE = 32
 
 
 def positive(text: str) -> int:
@@ -37,7 +41,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     add("--seeds", type=positive, default=1, metavar="N", help="how many storms; default: 1")
     add("--first-seed", type=int, default=1, metavar="N", help="default: 1")
     add("--jobs", type=positive, default=storm.JOBS, metavar="N", help="per storm; default: %(default)s")
-    add("--parallel", type=positive, default=1, metavar="N", help="how many at a time; default: 1")
+    add("--parallel", type=positive, default=1, metavar="N", help="how many are busy at a time; default: 1")
     add(
         "--write-docs",
         metavar="SECTION",
@@ -48,18 +52,25 @@ def parse(arguments: list[str]) -> argparse.Namespace:
 
 
 def run_all(trials: list[Trial], jobs: int, parallel: int) -> list[Result]:
-    results = []
+    """`parallel` trials are busy at a time. One that only waits makes room for the next."""
+    results: list[Result] = []
+    pending = deque(sorted(trials, key=lambda trial: trial.rank))
+    is_idle: dict[Future[Result], Event] = {}
     # Processes, since each trial's proxies are threads that would otherwise share one GIL.
-    pool = ProcessPoolExecutor(parallel, multiprocessing.get_context("spawn"))
-    try:
-        for future in as_completed([pool.submit(perform, trial, jobs) for trial in trials]):
-            results.append(result := future.result())
-            said = report.verdict(result.outcome, result.staged).replace("**", "")
-            print(f"[{len(results)}/{len(trials)}] {result.trial.title}: {said}", file=sys.stderr)
-            for line in () if result.acceptable else result.outcome.details:
-                print(f"    {line}", file=sys.stderr)
-    finally:
-        pool.shutdown(cancel_futures=True)
+    context = multiprocessing.get_context("spawn")
+    with context.Manager() as manager, ProcessPoolExecutor(parallel + MOST_IDLE, context) as pool:
+        while pending or is_idle:
+            busy = sum(not event.is_set() for event in is_idle.values())
+            if pending and busy < parallel and len(is_idle) < parallel + MOST_IDLE:
+                event = manager.Event()
+                is_idle[pool.submit(perform, pending.popleft(), jobs, event.set)] = event
+            for future in wait(is_idle, 0.2, FIRST_COMPLETED).done:
+                del is_idle[future]
+                results.append(result := future.result())
+                said = report.verdict(result.outcome, result.staged).replace("**", "")
+                print(f"[{len(results)}/{len(trials)}] {result.trial.title}: {said}", file=sys.stderr)
+                for line in () if result.acceptable else result.outcome.details:
+                    print(f"    {line}", file=sys.stderr)
     return results
 
 

@@ -7,20 +7,21 @@ import json
 import os
 import threading
 import time
-import uuid
 from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
 
 import dramatiq
-from dramatiq.middleware import CurrentMessage
+from dramatiq.middleware import AsyncIO, CurrentMessage
 from dramatiq.results import Results
 from dramatiq.results.backends import RedisBackend
 
-from dramatiq_fence import Fence, current_attempt
+from dramatiq_fence import Fence
 from tests.support.app import CONFIG, make_broker
 from tests.support.notes import Notes
 
+from . import long_jobs
+from .long_jobs import noted_run
 from .recipe import Recipe
 
 #: Milliseconds. It leaves room for the longest drill.
@@ -38,6 +39,7 @@ class Planned(Exception):
 
 def build(config: dict[str, Any]) -> dramatiq.Broker:
     broker: dramatiq.Broker = make_broker(config)
+    broker.add_middleware(AsyncIO())
     broker.add_middleware(CurrentMessage())
     broker.add_middleware(Results(backend=RedisBackend(url=config["results_url"])))
     if config["fence"] is not None:
@@ -62,7 +64,7 @@ def build(config: dict[str, Any]) -> dramatiq.Broker:
         # Retry is how the recipe waits for its lock.
         if error["type"] != "Retry":
             why = error["message"] if error["type"] == Planned.__name__ else error["type"]
-            perform(f"{message['args'][0]}/on_failure/{why}", {})
+            perform(f"{message['args'][0]}/on_failure/{why}", {}, error["message"])
 
     def declare(fn: Callable[..., Any], **options: Any) -> None:
         limits = {"time_limit": TIME_LIMIT, "max_retries": MAX_RETRIES, "min_backoff": 100}
@@ -70,25 +72,17 @@ def build(config: dict[str, Any]) -> dramatiq.Broker:
 
     declare(succeeded)
     declare(failed)
-    declare(job, on_failure="failed")
+    for fn in (job, *long_jobs.actors(notes)):
+        declare(fn, on_failure="failed")
     return broker
 
 
 def _run(notes: Notes, name: str, plan: Plan, given: str | None) -> str:
     """Returns the run's id, so that a result or a follow-up shows which run it came from."""
-    run = uuid.uuid4().hex[:12]
-    attempt = CurrentMessage.get_current_message().options.get("retries", 0)
-    fenced = current_attempt()
-    token, stalls = (fenced.token, fenced.stalls) if fenced else (0, 0)
-    fails = attempt < plan.get("fails", 0)
-    try:
-        notes.add("start", name, run=run, attempt=attempt, given=given, token=token, stalls=stalls)
+    fails = plan.get("fails", 0)
+    with noted_run(notes, name, given, fails) as (run, attempt):
         _follow(notes, name, plan)
-        notes.add("raise" if fails else "end", name, run=run)
-    except BaseException as error:
-        notes.add("interrupted", name, run=run, by=type(error).__name__)
-        raise
-    if fails:
+    if attempt < fails:
         raise Planned(attempt)
     return run
 

@@ -1,4 +1,4 @@
-"""The drills. Each stages one fault, proves that it happened, and counts what the actors wrote."""
+"""The drills of outages. Each stages one fault, proves that it happened, and counts what the actors wrote."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class Tally:
         names = [message.args[0] for message in messages]
         follow_ups = {f"{name}/on_success": name for name in names}
         follow_ups |= {f"{m.args[0]}/next": m.args[0] for m in messages if m.options.get("pipe_target")}
-        rig.settle(lambda: all(rig.notes.count("end", name) for name in follow_ups))
+        rig.settle(lambda: follow_ups.keys() <= {note["job"] for note in rig.notes.of("end")})
         jobs = runs_by_job(rig.notes.all())
 
         self.jobs = len(names)
@@ -48,9 +48,9 @@ class Tally:
         )
 
     def outcome(
-        self, *, runs: int = 1, failures: tuple[str, ...] = (), holds: bool = True, remark: str = ""
+        self, *, runs: int | None = 1, failures: tuple[str, ...] = (), holds: bool = True, remark: str = ""
     ) -> Outcome:
-        """`runs` per job and `failures` are what the drill expects. `holds` is its own further condition."""
+        """`runs` per job, if given, and `failures` are what the drill expects. `holds` is its own condition."""
         unexpected = [*self.failures]
         for failure in failures:
             with suppress(ValueError):
@@ -70,7 +70,7 @@ class Tally:
         ]
         ran = count(len(self.runs), "run") + (f" of {self.jobs} jobs" if self.jobs > 1 else "")
         parts = [ran, remark, *(faults or ["follow-ups once"])]
-        held = holds and not faults and len(self.runs) == runs * self.jobs
+        held = holds and not faults and (runs is None or len(self.runs) == runs * self.jobs)
         return Outcome(held, ", ".join(filter(None, parts)))
 
 
@@ -236,16 +236,24 @@ class Drill(NamedTuple):
     #: Why it cannot be staged, by variant or by the fence's store.
     impossible: dict[str, str]
     ttl: float = TTL
+    #: Whether Dramatiq has its default settings. The lock and marker is not run then.
+    defaults: bool = False
+    #: Whether the fence too has to sit out a TTL.
+    slow: bool = False
 
     def why_not(self, variant: str, store: str) -> str:
+        if self.defaults and variant == "recipe":
+            return "not run"
         return self.impossible.get(store if variant == "fence" else variant, "")
 
-    def run(self, folder: Path, variant: str, store: str) -> Outcome:
-        with Rig(folder, variant, store, self.ttl) as rig:
+    def run(
+        self, folder: Path, variant: str, store: str, on_idle: Callable[[], None] = lambda: None
+    ) -> Outcome:
+        with Rig(folder, variant, store, self.ttl, defaults=self.defaults, on_idle=on_idle) as rig:
             return self.stage(rig)
 
 
-DRILLS = {
+OUTAGES = {
     "outage": Drill(
         "Redis is away for 1.5 TTLs as a plain, a delayed and a piped job end; another worker is back first",
         "one run each, no failure, follow-ups once, results stored",

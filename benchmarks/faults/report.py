@@ -6,7 +6,7 @@ from collections import Counter
 
 from benchmarks.docs import markdown_table
 
-from .drills import DRILLS
+from .catalogue import DRILLS
 from .rig import Outcome
 from .runs import count
 from .trials import STORM, Column, Result, sum_up
@@ -25,7 +25,7 @@ def _cell(drill: str, column: Column, results: list[Result]) -> str:
     return verdict(sum_up([r.damage for r in its if r.damage]) if drill == STORM else its[0].outcome)
 
 
-def tables(drills: list[str], columns: list[Column], results: list[Result]) -> str:
+def _table(head: str, drills: list[str], columns: list[Column], results: list[Result]) -> str:
     seeds = len({result.trial.seed for result in results if result.trial.drill == STORM})
     about = {name: drill[:2] for name, drill in DRILLS.items()}
     about[STORM] = (
@@ -36,7 +36,16 @@ def tables(drills: list[str], columns: list[Column], results: list[Result]) -> s
         [f"`{drill}`: {about[drill][0]}", about[drill][1], *(_cell(drill, c, results) for c in columns)]
         for drill in drills
     )
-    text = markdown_table([["Drill", "Must hold", *(column.title for column in columns)], *rows])
+    return markdown_table([[head, "Must hold", *(column.title for column in columns)], *rows])
+
+
+def tables(drills: list[str], columns: list[Column], results: list[Result]) -> str:
+    at_defaults = [drill for drill in drills if drill != STORM and DRILLS[drill].defaults]
+    groups = [
+        ("Drill at the default TTL of 60 s", at_defaults, [c for c in columns if c.variant != "recipe"]),
+        ("Drill", [drill for drill in drills if drill not in at_defaults], columns),
+    ]
+    text = "\n\n".join(_table(*group, results) for group in groups if all(group))
 
     explained: dict[Column, Counter[str]] = {column: Counter() for column in columns}
     for result in results:

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 import signal
 import sqlite3
+import subprocess
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from dramatiq import Message
 from dramatiq.results import ResultFailure, ResultMissing
 
-from tests.support.fleet import Fleet, WorkerProcess
+from tests.support.fleet import QUICK, Fleet, WorkerProcess
 from tests.support.notes import wait_until
 from tests.support.proxy import Proxy
 from tests.support.servers import PostgresServer, RedisServer
@@ -32,6 +34,17 @@ MAINTENANCE_CHANCE = 1_000_000
 #: Seconds without a note after which nothing more is expected. The recipe's lock has expired by then.
 PATIENCE = TIME_LIMIT / 1000 + 5
 BOTH = ("broker", "store")
+
+#: Seconds: the default of the lease's TTL, and of the broker's heartbeat timeout.
+DEFAULT_TTL = 60.0
+#: Seconds in which a proven death or a SIGTERM has to be dealt with.
+PROMPTLY = 2.0
+#: Seconds in which a free worker starts a queued job. An idle consumer looks once a second by default.
+AT_ONCE = 1.5
+#: Milliseconds: a time limit or a delay that no drill reaches.
+LONG = 3_600_000
+#: Seconds of one wait after which a drill counts as only waiting.
+IDLE_AFTER = 3
 
 
 class NotStaged(Exception):
@@ -50,10 +63,26 @@ def prove(happened: object, what: str) -> None:
 
 
 class Rig:
-    """`store` is the fence's. The recipe keeps its locks and markers on the broker's Redis."""
+    """`store` is the fence's. The recipe keeps its locks and markers on the broker's Redis.
 
-    def __init__(self, folder: Path, variant: str, store: str, ttl: float = TTL) -> None:
-        self.folder, self.variant, self.ttl = folder, variant, ttl
+    With `defaults`, Dramatiq polls and does its maintenance as it does out of the box. `on_idle` is called
+    once the drill does nothing but wait.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        variant: str,
+        store: str,
+        ttl: float = TTL,
+        *,
+        defaults: bool = False,
+        on_idle: Callable[[], None] = lambda: None,
+    ) -> None:
+        self.folder, self.variant, self.ttl, self.defaults = folder, variant, ttl, defaults
+        #: Seconds after which `wait_for` gives up.
+        self.patience = max(2 * ttl, PATIENCE)
+        self._on_idle = on_idle
         self.store = store if variant == "fence" else "redis"
         self.hosts: list[Host] = []
         self.booting = threading.Lock()
@@ -67,12 +96,13 @@ class Rig:
                 self.store_server = stack.enter_context(PostgresServer(args=["-c", "fsync=off"]))
             self.store_url = self.store_server.url if self.store_server else f"sqlite:///{self._database}"
             ttl = round(self.ttl * 1000)
+            maintenance = {} if self.defaults else {"maintenance_chance": MAINTENANCE_CHANCE}
             fleet = Fleet(
                 self.folder,
                 self.redis.url,
                 app=f"{__package__}.app",
                 fence={"lease_ttl": ttl, "store": self.store_url} if self.variant == "fence" else None,
-                broker={"heartbeat_timeout": ttl, "maintenance_chance": MAINTENANCE_CHANCE},
+                broker={"heartbeat_timeout": ttl, **maintenance},
             )
             self.fleet = stack.enter_context(fleet)
             self.notes = fleet.notes
@@ -86,9 +116,16 @@ class Rig:
     def _database(self) -> Path:
         return self.folder / "fence.db"
 
-    def host(self, *, threads: int = 4, wait: bool = True, **fence: Any) -> Host:
-        """A new host with a running worker. Keywords are arguments of Fence."""
-        self.hosts.append(host := Host(self, len(self.hosts), threads, fence))
+    def host(
+        self, *, threads: int = 4, processes: int = 1, journal: str = "", wait: bool = True, **fence: Any
+    ) -> Host:
+        """A new host with a running worker. Other keywords are arguments of Fence.
+
+        Hosts that name one `journal` folder stand for commands on one host.
+        """
+        if journal:
+            fence["journal"] = str(self.folder / journal)
+        self.hosts.append(host := Host(self, len(self.hosts), threads, processes, fence))
         host.boot(wait=wait)
         return host
 
@@ -124,10 +161,10 @@ class Rig:
                 host.cut(links)
             yield
 
-    def message(self, name: str, plan: dict[str, Any], **options: Any) -> Message[Any]:
+    def message(self, name: str, plan: dict[str, Any], actor: str = "job", **options: Any) -> Message[Any]:
         """A job with a stored result and both callbacks, unless the options say otherwise."""
         options = {"store_results": True, "on_success": "succeeded", **options}
-        return self.fleet.broker.get_actor("job").message_with_options(args=(name, plan), **options)
+        return self.fleet.broker.get_actor(actor).message_with_options(args=(name, plan), **options)
 
     def send(self, message: Message[Any], delay: int | None = None) -> Message[Any]:
         self.fleet.broker.enqueue(message, delay=delay)
@@ -149,6 +186,19 @@ class Rig:
         prove(keys, "a worker has fetched the job")
         return lambda: not client.exists(*keys)
 
+    def wait_for(self, condition: Callable[[], object]) -> bool:
+        """Whether the condition came true before the patience ran out."""
+        with suppress(TimeoutError):
+            return bool(wait_until(condition, IDLE_AFTER))
+        self._on_idle()
+        with suppress(TimeoutError):
+            return bool(wait_until(condition, self.patience - IDLE_AFTER, every=min(0.25, self.ttl / 200)))
+        return False
+
+    def after(self, seconds: float) -> str:
+        """A measured time as the table has it. Infinity is a wait that was given up."""
+        return f"after {max(0, seconds):.1f} s" if seconds < math.inf else f"not within {self.patience:.0f} s"
+
     def settle(self, done: Callable[[], object] = lambda: True) -> None:
         """Wait until `done`, and the broker has been empty for a TTL; or until nothing happens any more."""
         size, noted, busy = -1, 0.0, time.monotonic()
@@ -168,7 +218,7 @@ class Host:
 
     worker: WorkerProcess
 
-    def __init__(self, rig: Rig, number: int, threads: int, fence: dict[str, Any]) -> None:
+    def __init__(self, rig: Rig, number: int, threads: int, processes: int, fence: dict[str, Any]) -> None:
         self.number = number
         self.workers: list[WorkerProcess] = []
         self._rig = rig
@@ -179,6 +229,8 @@ class Host:
             store_url, journal = self._links["store"].url(store_url), f"journal-{number}"
         self._settings = {
             "threads": threads,
+            "processes": processes,
+            "env": {} if rig.defaults else QUICK,
             "broker_url": self._links["broker"].url(rig.redis.url),
             "recipe_url": store_url if rig.variant == "recipe" else None,
             "fence": {"store": store_url, "journal": str(rig.folder / journal), **fence},
@@ -197,6 +249,14 @@ class Host:
     def kill(self) -> None:
         self.worker.kill()
         prove(self.worker.main.returncode == -signal.SIGKILL, "SIGKILL ended the worker")
+
+    def terminate(self, grace: float) -> float | None:
+        """SIGTERM, a grace period, SIGKILL. Returns the time of the SIGKILL, if that ended the worker."""
+        with suppress(subprocess.TimeoutExpired):
+            self.worker.stop(grace)
+        killed = time.time()
+        self.worker.kill()
+        return killed if self.worker.main.returncode == -signal.SIGKILL else None
 
     def freeze(self) -> None:
         self.worker.freeze()

@@ -16,7 +16,7 @@ class Run:
     pid: int
     start: float
     attempt: int = 0
-    #: The result that it was handed, if it is a follow-up.
+    #: The result or the error's text that it was handed, if it is a follow-up.
     given: str | None = None
     #: What current_attempt() said. Both are 0 without the fence.
     token: int = 0
@@ -43,6 +43,11 @@ def runs_by_job(notes: Iterable[dict[str, Any]]) -> defaultdict[str, list[Run]]:
     for run in sorted(runs.values(), key=lambda run: (run.token, run.start)):
         jobs[run.job].append(run)
     return jobs
+
+
+def repeated_steps(notes: Iterable[dict[str, Any]]) -> int:
+    steps = [(note["job"], note["number"]) for note in notes if note["kind"] == "step"]
+    return len(steps) - len(set(steps))
 
 
 def count(number: int, noun: str) -> str:

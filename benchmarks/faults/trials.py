@@ -6,11 +6,12 @@ import shutil
 import tempfile
 import traceback
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 from . import storm
-from .drills import DRILLS
+from .catalogue import DRILLS
 from .rig import NotStaged, Outcome
 from .runs import count
 
@@ -37,6 +38,14 @@ class Trial(NamedTuple):
     def title(self) -> str:
         return f"{self.drill}{f' {self.seed}' if self.drill == STORM else ''}, {self.column.title}"
 
+    @property
+    def rank(self) -> int:
+        """Trials that mostly wait go first, so that they are over before those with a short TTL begin."""
+        if self.drill == STORM:
+            return 3
+        drill = DRILLS[self.drill]
+        return 2 if not drill.defaults else 0 if drill.slow or self.column.variant == "plain" else 1
+
 
 class Result(NamedTuple):
     trial: Trial
@@ -60,7 +69,7 @@ def sum_up(storms: list[storm.Damage]) -> Outcome:
     return Outcome(not found, ", ".join([size, *findings, tail]), details)
 
 
-def perform(trial: Trial, jobs: int) -> Result:
+def perform(trial: Trial, jobs: int, on_idle: Callable[[], None]) -> Result:
     """The notes and the workers' logs are kept if the result is not acceptable."""
     folder = Path(tempfile.mkdtemp(prefix=f"fence-{trial.drill}-"))
     try:
@@ -68,7 +77,7 @@ def perform(trial: Trial, jobs: int) -> Result:
             damage = storm.run(folder, *trial.column, trial.seed, jobs)
             result = Result(trial, sum_up([damage]), damage=damage)
         else:
-            result = Result(trial, DRILLS[trial.drill].run(folder, *trial.column))
+            result = Result(trial, DRILLS[trial.drill].run(folder, *trial.column, on_idle))
     except NotStaged as error:
         result = Result(trial, Outcome(False, str(error)), staged=False)
     except Exception as error:
