@@ -20,12 +20,13 @@ JUST_BEFORE = 0.3
 JUST_AFTER = TTL / 2
 #: A lease is trusted for 0.9 TTLs and renewed every third, and a failed renewal is repeated after 0.1.
 SHORTEST_LAPSE = (0.9 - 1 / 3 - 0.1) * TTL
-#: Nobody takes a job over before they have been in touch with the store for a TTL.
+#: Without proof of death, nobody takes a job over before they have been in touch with the store for a TTL.
 SHORTEST_TAKEOVER = TTL
 
 KILLED = "killed while it ran"
 KILLED_AS_IT_ENDED = "killed as it ended"
 INTERRUPTED = "interrupted after a lost lease"
+HANDED_OVER = "handed over by a worker that was told to stop"
 STAYED_AWAY = "ended on a host that stayed cut off or frozen"
 OVERLAP = "frozen, and overlapped until it woke"
 STALLED = "last attempt lost, and reported stalled"
@@ -44,6 +45,8 @@ class Job:
     on_success: bool = False
     stores_result: bool = False
     next: Job | None = None
+    #: Seconds.
+    drain_timeout: float | None = None
 
 
 class Finding(NamedTuple):
@@ -122,17 +125,33 @@ class Audit:
             self._find("wrong result" if found else "missing result", job.name, f"{found}, not {expected}")
 
     def _check_reruns(self, job: Job, runs: list[Run], losses: int) -> int:
-        """Of one attempt. Returns how many runs were replaced."""
+        """Of one attempt. Returns how many runs were lost and replaced. A hand-over loses none."""
         kind = "doubled follow-up" if "/" in job.name else "unexplained rerun"
-        for earlier, (run, rerun) in enumerate(zip_longest(runs, runs[1:]), losses):
-            last = _is_last(job, run.attempt, max(earlier, run.stalls))
+        lost = 0
+        for run, rerun in zip_longest(runs, runs[1:]):
+            last = _is_last(job, run.attempt, max(losses + lost, run.stalls))
             if last and (rerun or run.ending == "LeaseLost"):
                 self._find(kind, job.name, f"run {run.id} was a last attempt, yet did not stand")
+            elif rerun and self._handed_over(job, run, rerun):
+                self.explained[HANDED_OVER] += 1
+                continue
             elif rerun and (limit := self._why_lost(run, rerun.start, self._hid_a_run(job, run, rerun))):
                 self.explained[limit] += 1
             elif rerun:
                 self._find(kind, job.name, f"no fault explains the loss of run {run.id}")
-        return max(0, len(runs) - 1)
+            lost += bool(rerun)
+        return lost
+
+    def _handed_over(self, job: Job, run: Run, rerun: Run) -> bool:
+        """Whether the run left once its worker's SIGTERM was `drain_timeout` ago, and at no cost."""
+        if job.drain_timeout is None or run.ending != "LeaseLost":
+            return False
+        due = self._timeline.stops.get(run.pid, math.inf) + job.drain_timeout
+        # Only a run in between, which was lost before it noted a start, may have spent a stall.
+        unnoted = min(
+            rerun.token - run.token - 1, self._timeline.losses(run.stop, rerun.start, SHORTEST_LAPSE)
+        )
+        return due <= run.stop < rerun.start and rerun.stalls - run.stalls <= max(0, unnoted)
 
     def _hid_a_run(self, job: Job, run: Run, rerun: Run) -> bool:
         """Whether a run between these two was granted to a worker that was lost before it noted a start."""
@@ -170,7 +189,10 @@ class Audit:
             self._find("false failure", job.name, f"JobStalled takes {count(needed, 'lost worker')}")
         elif run and not self._why_lost(run, reported, maybe_sooner=True):
             self._find("false failure", job.name, f"JobStalled, but no fault took run {run.id} away")
-        elif not last and not self._timeline.lost_one_host(job.sent, reported - TTL, SHORTEST_TAKEOVER):
+        elif not last and not (
+            self._timeline.lost_one_host(job.sent, reported - TTL, SHORTEST_TAKEOVER)
+            or self._timeline.proved_a_death(job.sent, reported)
+        ):
             self._find("false failure", job.name, "JobStalled, but no fault took a last attempt away")
         else:
             self.explained[STALLED if last else STALLED_UNSTARTED] += 1

@@ -50,7 +50,7 @@ class Tally:
     def outcome(
         self, *, runs: int | None = 1, failures: tuple[str, ...] = (), holds: bool = True, remark: str = ""
     ) -> Outcome:
-        """`runs` per job, if given, and `failures` are what the drill expects. `holds` is its own condition."""
+        """The drill expects `failures`, and `runs` per job unless None. `holds` is its own condition."""
         unexpected = [*self.failures]
         for failure in failures:
             with suppress(ValueError):

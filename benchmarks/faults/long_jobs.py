@@ -25,7 +25,7 @@ FOREVER = 3600
 
 @contextmanager
 def noted_run(notes: Notes, name: str, given: str | None = None, fails: int = 0) -> Iterator[tuple[str, int]]:
-    """Notes the start and the end of a run, and gives its id and attempt. The first `fails` attempts raise."""
+    """Notes a run's start and end, and gives its id and attempt. The first `fails` attempts will raise."""
     run = uuid.uuid4().hex[:12]
     attempt = CurrentMessage.get_current_message().options.get("retries", 0)
     fenced = current_attempt()

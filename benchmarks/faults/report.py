@@ -29,7 +29,7 @@ def _table(head: str, drills: list[str], columns: list[Column], results: list[Re
     seeds = len({result.trial.seed for result in results if result.trial.drill == STORM})
     about = {name: drill[:2] for name, drill in DRILLS.items()}
     about[STORM] = (
-        f"Kills, freezes, cuts, silences and restarts, over {count(seeds, 'seed')}",
+        f"Kills, freezes, cuts, silences, restarts and a rolling deploy, over {count(seeds, 'seed')}",
         "none lost, no false failure, follow-ups once, every rerun explained",
     )
     rows = (

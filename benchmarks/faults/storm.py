@@ -28,6 +28,9 @@ OF_A_WORKER = ("kill", "kill", "freeze", "freeze", "restart")
 OF_A_LINK = ("cut", "silence")
 #: The kinds of job, and their weights.
 MIX = {"bare": 55, "callbacks": 12, "delayed": 10, "piped": 6, "flaky": 5, "at-most-once": 10, "hopeless": 2}
+MIX |= {"draining": 3}
+#: Seconds from one host's deploy to the next one's.
+ROLLOUT_STEP = 1.0
 
 
 class Planned(NamedTuple):
@@ -63,20 +66,32 @@ def schedule(seed: int, seconds: float, store: str) -> list[list[Planned]]:
             yield Planned(chance.choice(kinds), host, at, length, ("broker",) if store == "sqlite" else links)
             at += length + chance.uniform(0.05, longest_calm) * seconds
 
+    def with_deploy(its: list[Planned], host: int, rollout: float) -> list[Planned]:
+        # A short grace period ends in SIGKILL, perhaps in the middle of a hand-over.
+        grace = TTL * chance.uniform(0.5, 2)
+        deploy = Planned("deploy", host, rollout + (host - 1) * ROLLOUT_STEP, grace, ())
+        return sorted([*its, deploy], key=lambda fault: fault.at)
+
     while True:
+        rollout = chance.uniform(0.25, 0.7) * seconds
         # Host 0 is left alone: a takeover from a live worker needs another that has stayed in touch.
-        lanes = [
-            list(lane(kinds, host)) for host in range(1, len(THREADS)) for kinds in (OF_A_WORKER, OF_A_LINK)
-        ]
+        lanes = []
+        for host in range(1, len(THREADS)):
+            lanes += [with_deploy(list(lane(OF_A_WORKER, host)), host, rollout), list(lane(OF_A_LINK, host))]
         lanes.append(list(lane(of_a_server, None)))
         faults = [fault for each in lanes for fault in each]
-        if {f.kind for f in faults if _is_felt(f, faults)} == {*OF_A_WORKER, *OF_A_LINK, *of_a_server}:
+        if {f.kind for f in faults if _is_felt(f, faults)} == {
+            *OF_A_WORKER,
+            *OF_A_LINK,
+            *of_a_server,
+            "deploy",
+        }:
             return lanes
 
 
 def _is_felt(fault: Planned, faults: list[Planned]) -> bool:
     """Whether it outlasts a lease and, if it breaks a link, has a running worker at the other end."""
-    earlier = (f for f in faults if f.host == fault.host and f.kind in OF_A_WORKER and f.at < fault.at + 1)
+    earlier = (f for f in faults if f.host == fault.host and f.kind not in OF_A_LINK and f.at < fault.at + 1)
     return fault.seconds >= TTL and not (fault.kind in OF_A_LINK and any(earlier))
 
 
@@ -138,6 +153,10 @@ class Storm:
             job.max_retries = 0
         elif kind == "hopeless":
             job.fails, job.max_retries = 2, 1
+        elif kind == "draining":
+            job.drain_timeout = self._chance.randint(50, 500) / 1000
+            # On its last attempt a job has to stay where it is.
+            job.max_retries = self._chance.choice([0, 1, job.max_retries, job.max_retries])
         message = self._message(job)
         if kind == "piped":
             job.next = Job(f"{name}/next", job.sent)
@@ -150,12 +169,18 @@ class Storm:
     def _message(self, job: Job) -> Message[Any]:
         [longest] = self._chance.choices([0.02, 0.5, 3 * TTL], [76, 20, 4])
         plan = {"seconds": self._chance.uniform(0, longest), "fails": job.fails}
+        options = {}
+        if job.drain_timeout is not None:
+            # A worker takes up to a second to notice SIGTERM, and the job has to outlast that.
+            plan["seconds"] = self._chance.uniform(0.5, 2) * TTL
+            options["drain_timeout"] = round(job.drain_timeout * 1000)
         message = self._rig.message(
             job.name,
             {**plan, "returns": bool(job.stores_result or job.next)},
             max_retries=job.max_retries,
             store_results=job.stores_result,
             on_success="succeeded" if job.on_success else None,
+            **options,
         )
         if job.stores_result:
             self._with_results.append(message)
@@ -183,11 +208,23 @@ class Storm:
         elif fault.kind == "kill":
             host.kill()
             self._over.wait(fault.seconds)
-            host.boot()
+            return self._replace_killed(host, start)
+        elif fault.kind == "deploy":
+            if killed := host.terminate(grace=fault.seconds):
+                self._faults.append(self._replace_killed(host, killed))
+            else:
+                host.boot()
         else:
             worker.stop(timeout=60)
             host.boot()
         return Fault(fault.kind, host.number, start, time.time(), pid=worker.pid)
+
+    def _replace_killed(self, host: Host, killed: float) -> Fault:
+        pid = host.worker.pid
+        # On SQLite every worker has the same journal folder. Elsewhere only the replacement has it.
+        provable = killed if self._rig.store == "sqlite" else time.time()
+        host.boot()
+        return Fault("kill", host.number, killed, time.time(), pid=pid, provable=provable)
 
     def _take_down(self, fault: Planned) -> Fault:
         rig = self._rig
@@ -227,17 +264,22 @@ class Storm:
         for finding in findings[:20]:
             details.append(f"{finding.kind} {finding.job}: {finding.why}")
             details += [f"  {self._show(run, hosts)}" for run in runs[finding.job]]
-        for kind, host, start, end, hides_store, _ in faults if findings else ():
+        for kind, host, start, end, hides_store, *_ in faults if findings else ():
             where = ("" if host is None else f" of host {host}") + ("" if hides_store else ", store in reach")
             details.append(f"{start - self._began:.2f} to {end - self._began:.2f} s: {kind}{where}")
         details += self._pauses if findings else []
-        planned = sum(fault.kind != "frozen-writer" for fault in faults)
+        # A deploy and its SIGKILL are one fault.
+        deployed = {fault.pid for fault in faults if fault.kind == "deploy"}
+        planned = sum(
+            f.kind != "frozen-writer" and not (f.kind == "kill" and f.pid in deployed) for f in faults
+        )
         return Damage(len(self._jobs), planned, audit.explained, findings, tuple(details))
 
     def _show(self, run: Run, hosts: dict[int, int]) -> str:
         return (
             f"{run.start - self._began:.2f} to {run.stop - self._began:.2f} s: run {run.id}, attempt "
-            f"{run.attempt}, token {run.token}, on host {hosts[run.pid]}: {run.ending or 'no ending'}"
+            f"{run.attempt}, token {run.token}, stalls {run.stalls}, "
+            f"on host {hosts[run.pid]}: {run.ending or 'no ending'}"
         )
 
 

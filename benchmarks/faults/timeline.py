@@ -6,18 +6,24 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
+#: The faults that begin with SIGTERM.
+STOPS = ("restart", "deploy")
+
 
 class Fault(NamedTuple):
-    #: kill, freeze, restart, cut, silence, redis or store; or frozen-writer, for a freeze that locked SQLite.
+    #: kill, freeze, restart, deploy, cut, silence, redis or store; or frozen-writer, for a freeze that locked
+    #: SQLite. A deploy that ends in SIGKILL is a kill as well, from that moment.
     kind: str
     #: None for a server's fault.
     host: int | None
     start: float
-    #: After a kill or a restart, this is when the next worker was ready.
+    #: After a kill, a restart or a deploy, this is when the next worker was ready.
     end: float
     #: Whether it kept its host, or every host, from the store.
     hides_store: bool = True
     pid: int = 0
+    #: After a kill: from when another worker had the dead one's journal folder, and so proof of its death.
+    provable: float = math.inf
 
 
 class Span(NamedTuple):
@@ -30,12 +36,12 @@ def _merged(faults: Iterable[Fault], reconnect: float) -> list[Span]:
     restart_ends = -math.inf
     for fault in sorted(faults, key=lambda fault: fault.start):
         # A clean restart excuses nothing itself. But a worker that stops during an absence prolongs it.
-        if fault.kind == "restart":
+        if fault.kind in STOPS:
             restart_ends = fault.end
         end = max(fault.end, restart_ends)
         if spans and fault.start <= spans[-1].end + reconnect:
             spans[-1] = Span(spans[-1].start, max(spans[-1].end, end))
-        elif fault.kind != "restart":
+        elif fault.kind not in STOPS:
             spans.append(Span(fault.start, end))
     return spans
 
@@ -47,6 +53,7 @@ class Timeline:
         self.faults = faults
         self.hosts = hosts
         self.kills = {fault.pid: fault.start for fault in faults if fault.kind == "kill"}
+        self.stops = {fault.pid: fault.start for fault in faults if fault.kind in STOPS}
         self._reconnect = reconnect
         self._hiding = [fault for fault in faults if fault.hides_store]
 
@@ -71,6 +78,10 @@ class Timeline:
         spans = {span for span in self._every_absence() if span.end - span.start > longer_than}
         absences = {span.start for span in spans if start <= span.end and span.start <= end}
         return len(absences | {at for at in self.kills.values() if start <= at <= end})
+
+    def proved_a_death(self, start: float, end: float) -> bool:
+        """Whether in this time a worker was killed, and another came to have its journal folder."""
+        return any(start <= fault.start and fault.provable <= end for fault in self.faults)
 
     def lost_one_host(self, start: float, end: float, longer_than: float) -> bool:
         """Whether in this time a worker was killed, or a host went away while the store stayed."""
