@@ -1,12 +1,13 @@
 """The fault drills against the fence, and the judges that they rely on."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
 from benchmarks.docs import write_section
 from benchmarks.faults import __main__ as command
-from benchmarks.faults import audit, storm
+from benchmarks.faults import audit, budgets, deploys, storm
 from benchmarks.faults.audit import Audit, Job
 from benchmarks.faults.catalogue import DRILLS
 from benchmarks.faults.drills import OUTAGES
@@ -27,6 +28,35 @@ def test_the_fence_holds_the_drill(tmp_path, name, store):
     assert outcome.held, outcome.counted
 
 
+SHORTER = {
+    "deploys": {"stage": partial(deploys.deploy_after_deploy, deploys=3)},
+    "ten-kills": {"stage": partial(budgets.killed_after_each_step, kills=4)},
+    # These sit out a TTL. A silent worker's fetched messages are left to it for 5 s at least.
+    "host-lost": {"ttl": 6},
+    "sibling-freeze": {"ttl": 5},
+    "sigterm": {"ttl": 3},
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "store"),
+    [
+        ("sibling", "redis"),
+        ("sibling-process", "redis"),
+        ("successor-journal", "sqlite"),
+        ("sibling-freeze", "redis"),
+        ("host-lost", "sqlite"),
+        ("sigterm", "redis"),
+        ("deploys", "postgres"),
+        ("ten-kills", "sqlite"),
+        ("hung-blocked", "redis"),
+    ],
+)
+def test_the_fence_holds_the_drill_at_dramatiqs_defaults(tmp_path, name, store):
+    outcome = DRILLS[name]._replace(**SHORTER.get(name, {})).run(tmp_path, "fence", store)
+    assert outcome.held, outcome.counted
+
+
 def test_plain_dramatiq_fails_a_drill(tmp_path):
     outcome = DRILLS["freeze"].run(tmp_path, "plain", "redis")
     assert not outcome.held
@@ -41,6 +71,11 @@ def test_a_small_storm_leaves_nothing_unexplained(tmp_path, store):
 
 def test_a_seed_gives_one_schedule():
     assert storm.schedule(1, 20, "redis") == storm.schedule(1, 20, "redis") != storm.schedule(2, 20, "redis")
+
+
+def test_every_storm_rolls_a_deploy_over_the_hosts_that_it_may_break():
+    planned = [fault for lane in storm.schedule(1, 20, "redis") for fault in lane if fault.kind == "deploy"]
+    assert [fault.host for fault in sorted(planned, key=lambda fault: fault.at)] == [1, 2, 3]
 
 
 # Workers 1 and 2 are on hosts of those numbers. The TTL is 2 s.
@@ -90,6 +125,49 @@ def test_a_fault_of_its_own_worker_explains_a_rerun(first, cause, limit):
 )
 def test_a_fault_that_the_fence_should_ride_out_explains_no_rerun(first, cause):
     assert judge([first, RERUN], [cause]) == ["unexplained rerun"]
+
+
+DEPLOY = fault("deploy", 10.5, 13)
+FREE_RERUN = replace(RERUN, stalls=0)
+
+
+@pytest.mark.parametrize("kind", ["deploy", "restart"])
+def test_a_sigterm_explains_the_hand_over_of_a_job_with_a_drain_timeout(kind):
+    assert judge([INTERRUPTED, FREE_RERUN], [fault(kind, 10.5, 13)], drain_timeout=0.5) == [audit.HANDED_OVER]
+
+
+@pytest.mark.parametrize(
+    ("runs", "cause", "job"),
+    [
+        pytest.param([INTERRUPTED, FREE_RERUN], DEPLOY, {"drain_timeout": None}, id="it did not ask"),
+        pytest.param([INTERRUPTED, FREE_RERUN], DEPLOY, {"drain_timeout": 1.5}, id="too early"),
+        pytest.param([INTERRUPTED, FREE_RERUN], DEPLOY, {"max_retries": 0}, id="a last attempt"),
+        pytest.param([INTERRUPTED, FREE_RERUN], fault("deploy", 10.5, 13, host=2), {}, id="another worker"),
+        pytest.param([INTERRUPTED, RERUN], DEPLOY, {}, id="a stall spent"),
+        pytest.param([INTERRUPTED, replace(RERUN, token=3)], DEPLOY, {}, id="a stall, and no other loss"),
+        pytest.param([INTERRUPTED, replace(FREE_RERUN, attempt=1)], DEPLOY, {}, id="a retry spent"),
+        pytest.param([INTERRUPTED, replace(FREE_RERUN, start=11.4)], DEPLOY, {}, id="an overlap"),
+        pytest.param([replace(INTERRUPTED, ending="end"), FREE_RERUN], DEPLOY, {}, id="it had ended"),
+        pytest.param([replace(INTERRUPTED, ending="Shutdown"), FREE_RERUN], DEPLOY, {}, id="not LeaseLost"),
+    ],
+)
+def test_a_deploy_explains_nothing_but_a_hand_over(runs, cause, job):
+    assert "unexplained rerun" in judge(runs, [cause], **{"drain_timeout": 0.5, **job})
+
+
+def test_a_hand_over_does_not_bring_the_last_attempt_nearer():
+    killed = replace(UNENDED, id="second", pid=2, start=12, token=2)
+    runs, faults = (
+        [INTERRUPTED, killed, replace(RERUN, id="third", token=3)],
+        [DEPLOY, fault("kill", 13, 14, 2)],
+    )
+    assert judge(runs, faults, drain_timeout=0.5, max_retries=1) == [audit.HANDED_OVER, audit.KILLED]
+
+
+def test_only_proof_of_death_explains_a_stall_report_within_a_ttl_of_the_kill():
+    kill = fault("kill", 14, 17)
+    assert judge([REPORT], [kill._replace(provable=14.5)], max_retries=0) == [audit.STALLED_UNSTARTED]
+    assert judge([REPORT], [kill._replace(provable=16)], max_retries=0) == ["false failure"]
 
 
 def test_nothing_explains_the_rerun_of_a_last_attempt():

@@ -100,14 +100,14 @@ def deploy_after_deploy(rig: Rig, deploys: int = DEPLOYS) -> Outcome:
     return tally.outcome(runs=deploys + 1, holds=holds, remark=", ".join(remark))
 
 
-def blocked_until_the_kill(rig: Rig, grace: float = GRACE) -> Outcome:
+def _blocked_until_the_kill(rig: Rig) -> Outcome:
     old = rig.host(journal="journal-lost")
     rig.notes.open_gate("go")
     plan = {"nap": FOREVER}
     message = rig.send(rig.message("a", plan, actor="hanger", drain_timeout=DRAIN_TIMEOUT, time_limit=LONG))
     rig.notes.wait("hanging")
     rig.host()
-    killed = old.terminate(grace)
+    killed = old.terminate(GRACE)
     prove(killed and not rig.notes.count("interrupted"), "the run was blocked until SIGKILL")
     if not rig.wait_for(lambda: rig.notes.count("start", "a") > 1):
         return Outcome(False, f"running again {rig.after(math.inf)}")
@@ -131,6 +131,6 @@ DEPLOY_DRILLS = {
     "deploy-blocked": at_defaults(
         f"A run with `drain_timeout` is blocked until SIGKILL, {GRACE} s after SIGTERM; the host is lost",
         f"runs again within {AFTER_THE_KILL} s of the kill, and not before it",
-        blocked_until_the_kill,
+        _blocked_until_the_kill,
     ),
 }

@@ -11,7 +11,7 @@ from rich.progress import track
 from benchmarks.docs import machine, markdown_table, write_section
 from tests.support.fleet import ROOT
 
-from . import chart, footprint, scale, throughput
+from . import chart, footprint, idle, looks, recovery, scale, throughput
 from .bench import STORES, Bench
 
 PARTS = {
@@ -19,10 +19,12 @@ PARTS = {
     "latency": throughput.latency,
     "payloads": throughput.payloads,
     "calls": footprint.calls,
+    "idle": idle.idle,
+    "looks": looks.looks,
     "memory": footprint.memory,
     "history": scale.history,
     "ceiling": scale.ceiling,
-    "recovery": scale.recovery,
+    "recovery": recovery.recovery,
 }
 
 

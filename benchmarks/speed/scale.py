@@ -1,13 +1,11 @@
-"""How the stores bear a long history and many writers, and how soon a dead worker's job runs again."""
+"""How the stores bear a long history and many writers."""
 
-import json
 import multiprocessing
 import statistics
 import time
 import uuid
 from collections import defaultdict
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from contextlib import closing, suppress
+from concurrent.futures import ProcessPoolExecutor
 
 from dramatiq import Message
 
@@ -17,63 +15,32 @@ from dramatiq_fence.model.record import State
 from dramatiq_fence.stores import open_store
 from dramatiq_fence.stores.base import ABSENT
 
-from .bench import LABELS, STORES, in_turn, jobs_per_second, spread
+from .bench import STORES, in_turn, jobs_per_second, spread
+from .recovery import seconds_to_restart
 
 HISTORIES = [0, 100_000, 1_000_000]
 NAMESPACE = "history"
 #: Throughput is noisy, and a difference of a tenth has to show. So it gets this many times the rounds.
 MORE_ROUNDS = 5
-BATCH = 8
-#: Seconds after which a job that has not restarted is reported as such.
-PATIENCE = 600
+#: Jobs to a round trip, at each of their three writes.
+BATCH = 3
 
 
 def _entries(keep):
-    """A no-op job's record while it runs, and once it is settled."""
+    """A no-op job's record while it runs, with its outcome, and once it is settled."""
     job = identity.describe(Message("default", "job", (1, 0), {}, {}), copy_id=str(uuid.uuid4()))
     me = rules.Claimant(identity.random_hex(16), identity.random_hex(16), 60_000, "host:1", 0)
     running = rules.decide(None, job, rules.Policy(3, 20, keep, 0), me).entry
-    return running, rules.settle(running._replace(state=State.COMPLETED), me.id)
+    completed = running._replace(state=State.COMPLETED)
+    return running, completed, rules.settle(completed, me.id)
 
 
 def _with_history(url, records):
-    session, (_, settled) = open_store(url).session(NAMESPACE, 60), _entries(86_400_000)
+    session, (*_, settled) = open_store(url).session(NAMESPACE, 60), _entries(86_400_000)
     for _ in range(records // 1000):
         session.swap([entry_write(str(uuid.uuid4()), ABSENT, settled) for _ in range(1000)])
     session.close()
     return url
-
-
-def _await_renewal(fleet, worker):
-    with closing(fleet.store()) as session:
-
-        def left():
-            return max(each.left for each in session.leases() if json.loads(each.owner)["pid"] == worker.pid)
-
-        before = left()
-        while (now := left()) <= before:
-            before = now
-            time.sleep(0.002)
-
-
-def _seconds_to_restart(bench, variant, fence, after_renewal=0):
-    """The kill falls that many seconds after a renewal."""
-    with bench.fleet(variant, fence) as fleet:
-        holder = fleet.worker(env={})
-        fleet.broker.get_actor("wait").send("a")
-        fleet.notes.wait("start")
-        fleet.worker(**({} if fence else {"env": {}}))
-        if variant in STORES:
-            _await_renewal(fleet, holder)
-        time.sleep(after_renewal)
-        killed_at = time.time()
-        holder.kill()
-        with suppress(TimeoutError):
-            seconds = fleet.notes.wait("start", count=2, timeout=PATIENCE)["at"] - killed_at
-            fleet.notes.open_gate("end")
-            fleet.workers[-1].stop()
-            return seconds
-    return None
 
 
 def history(bench):
@@ -90,7 +57,7 @@ def history(bench):
                 fence = {"store": urls[size], "namespace": NAMESPACE}
                 rates[size].append(jobs_per_second(bench, store, jobs=2000, threads=8, fence=fence))
                 if number < rounds:
-                    restarts[size].append(_seconds_to_restart(bench, store, fence | {"lease_ttl": 1000}))
+                    restarts[size].append(seconds_to_restart(bench, store, fence | {"lease_ttl": 1000}))
                     scans[size].append(_scan_ms(urls[size]))
         for size in HISTORIES:
             ratios = [rate / empty for rate, empty in zip(rates[size], rates[0], strict=True)]
@@ -111,14 +78,15 @@ def _scan_ms(url):
 
 
 def _write_jobs(url, start, seconds):
-    session, (running, settled) = open_store(url).session("ceiling", 60), _entries(60_000)
+    session, (running, completed, settled) = open_store(url).session("ceiling", 60), _entries(60_000)
     session.holders()
     time.sleep(max(0, start - time.time()))
-    done, claims = 0, []
+    done, claims, outcomes = 0, [], []
     while time.time() < start + seconds:
-        finishes = [entry_write(claim.key, claim.version, settled) for claim in claims]
-        claims = [entry_write(str(uuid.uuid4()), ABSENT, running) for _ in range(BATCH // 2)]
-        if any(reply is not True for reply in session.swap(claims + finishes)):
+        finishes = [entry_write(outcome.key, outcome.version, settled) for outcome in outcomes]
+        outcomes = [entry_write(claim.key, claim.version, completed) for claim in claims]
+        claims = [entry_write(str(uuid.uuid4()), ABSENT, running) for _ in range(BATCH)]
+        if any(reply is not True for reply in session.swap(claims + outcomes + finishes)):
             raise AssertionError("a write was refused")
         done += len(finishes)
     return done / seconds
@@ -137,25 +105,4 @@ def ceiling(bench):
                     writers = [pool.submit(_write_jobs, url, start, 1.5) for _ in range(count)]
                     rates[count].append(sum(writer.result() for writer in writers))
             rows.append([STORES[store], *(spread(rates[count], 0) for count in counts)])
-    return rows
-
-
-def recovery(bench):
-    # All at once: they do nothing but wait. The kills fall at different points between two renewals.
-    cases = [("plain", {}, 0), ("redis", {}, 20), ("redis", {"lease_ttl": 10_000}, 10 / 3)]
-    rounds = bench.options.rounds
-    with ThreadPoolExecutor(len(cases) * rounds) as pool:
-        trials = [
-            [pool.submit(_seconds_to_restart, bench, variant, fence, gap * n / rounds) for n in range(rounds)]
-            for variant, fence, gap in cases
-        ]
-        rows = [["", "Seconds from kill -9 to restart, each trial"]]
-        for (variant, fence, _), futures in bench.progress(list(zip(cases, trials, strict=True)), "Recovery"):
-            seconds = sorted((future.result() for future in futures), key=lambda value: value or PATIENCE)
-            label = LABELS[variant] + (
-                f", `lease_ttl={fence['lease_ttl']}`" if fence else ", default settings"
-            )
-            rows.append(
-                [label, ", ".join(f"{value:.0f}" if value else f"over {PATIENCE}" for value in seconds)]
-            )
     return rows
