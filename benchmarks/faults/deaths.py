@@ -49,7 +49,7 @@ class Comeback:
     def outcome(self, messages: list[Message], within: float, *, holds: bool = True) -> Outcome:
         rig = self._rig
         if self.first == math.inf:
-            return Outcome(False, f"back {rig.after(math.inf)}")
+            return Outcome(False, f"queued again {rig.after(math.inf)}")
         remark = (
             f"queued {rig.after(self.queued)}, running {rig.after(self.running)}, "
             f"prefetched and delayed back {rig.after(self.rest)}"

@@ -76,13 +76,14 @@ def deploy_after_deploy(rig: Rig, deploys: int = DEPLOYS) -> Outcome:
         return all(rig.notes.count("step", name, pid=old.worker.pid) for name in names)
 
     prove(rig.wait_for(is_stepping), "the jobs were running")
-    kills = 0
     for number in range(1, deploys + 1):
         new = rig.host(journal=f"journal-{number}")
-        kills += old.terminate(GRACE) is not None
-        old = new
-        if not rig.wait_for(is_stepping):
-            return Outcome(False, f"after deploy {number}, running again {rig.after(math.inf)}")
+        killed, old = old.terminate(GRACE), new
+        resumed = time.time() if rig.wait_for(is_stepping) else math.inf
+        if killed or resumed == math.inf:
+            ending = "SIGKILL" if killed else "an exit"
+            again = rig.after(resumed - (killed or 0))
+            return Outcome(False, f"deploy {number} ended in {ending}, running again {again}")
     rig.notes.open_gate("end")
     tally = Tally(rig, *messages)
     jobs = runs_by_job(rig.notes.all())
@@ -91,10 +92,9 @@ def deploy_after_deploy(rig: Rig, deploys: int = DEPLOYS) -> Outcome:
         "repeated step": repeated_steps(rig.notes.all()),
         "stall": sum(jobs[name][-1].stalls for name in names),
         "failed attempt": sum(jobs[name][-1].attempt for name in names),
-        "SIGKILL": kills,
-        "overlap": 0 if kills else sum(gap <= 0 for gap in gaps),
+        "overlap": sum(gap <= 0 for gap in gaps),
     }
-    remark = [] if kills else [f"each running again {rig.after(max(gaps))} at most"]
+    remark = [f"each running again {rig.after(max(gaps))} at most"]
     remark += [count(number, what) for what, number in spent.items() if number] or ["nothing spent"]
     holds = max(gaps) <= PROMPTLY and not any(spent.values())
     return tally.outcome(runs=deploys + 1, holds=holds, remark=", ".join(remark))
