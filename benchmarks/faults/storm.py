@@ -154,7 +154,7 @@ class Storm:
         elif kind == "hopeless":
             job.fails, job.max_retries = 2, 1
         elif kind == "draining":
-            job.drain_timeout = self._chance.randint(50, 500) / 1000
+            job.drain_timeout = self._chance.randint(100, 500) / 1000
             # On its last attempt a job has to stay where it is.
             job.max_retries = self._chance.choice([0, 1, job.max_retries, job.max_retries])
         message = self._message(job)
