@@ -21,14 +21,14 @@ from .runs import Run, runs_by_job
 from .timeline import Fault, Timeline
 
 #: Each host's threads. The first can do all the work, so that no backlog keeps a rescued job waiting.
-THREADS = (32, 10, 10, 10)
+THREADS = (56, 16, 16, 16)
 JOBS = 2000
 SECONDS = 20
 OF_A_WORKER = ("kill", "kill", "freeze", "freeze", "restart")
 OF_A_LINK = ("cut", "silence")
 #: The kinds of job, and their weights.
 MIX = {"bare": 55, "callbacks": 12, "delayed": 10, "piped": 6, "flaky": 5, "at-most-once": 10, "hopeless": 2}
-MIX |= {"draining": 3}
+MIX |= {"draining": 5}
 #: Seconds from one host's deploy to the next one's.
 ROLLOUT_STEP = 1.0
 
@@ -172,7 +172,7 @@ class Storm:
         options = {}
         if job.drain_timeout is not None:
             # A worker takes up to a second to notice SIGTERM, and the job has to outlast that.
-            plan["seconds"] = self._chance.uniform(0.5, 2) * TTL
+            plan["seconds"] = self._chance.uniform(1, 3) * TTL
             options["drain_timeout"] = round(job.drain_timeout * 1000)
         message = self._rig.message(
             job.name,
