@@ -1,13 +1,13 @@
 """How often a fleet looks for orphans. Each simulated worker is a lease, a held row and a lookout."""
 
+import sched
 import statistics
-import threading
 import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
-from dramatiq_fence.lease.lease import RENEWALS_PER_TTL, Lease
+from dramatiq_fence.lease.lease import Lease
 from dramatiq_fence.lease.lookout import Lookout
 from dramatiq_fence.ledger.batcher import Batcher
 from dramatiq_fence.ledger.records import Ledger
@@ -27,18 +27,17 @@ LOOKS = ("expired_leases", "holders")
 
 
 class TimedSession:
-    """Lets threads share a session, and notes when each call began and how long it took."""
+    """A session that notes when each call began, and how long it took."""
 
     def __init__(self, session):
-        self._session, self._lock = session, threading.Lock()
+        self._session = session
         self.calls = defaultdict(list)
 
     def __getattr__(self, name):
         def call(*args, **kwargs):
-            with self._lock:
-                began = time.monotonic()
-                reply = getattr(self._session, name)(*args, **kwargs)
-                self.calls[name].append((began, time.monotonic() - began))
+            began = time.monotonic()
+            reply = getattr(self._session, name)(*args, **kwargs)
+            self.calls[name].append((began, time.monotonic() - began))
             return reply
 
         return call
@@ -51,32 +50,30 @@ def _ignore(*args, **kwargs):
     pass
 
 
-def _simulate_worker(session, ledger, outage, boots_at, until):
-    time.sleep(max(0, boots_at - time.monotonic()))
+def _boot_worker(turns, session, ledger, outage, until):
     lease = Lease(session, TTL, outage, _ignore)
     lookout = Lookout(ledger, lease, outage)
-    lease.renew()
+
+    def repeat(work):
+        """`work` returns the seconds until it is due again."""
+        if (due := work() + time.monotonic()) < until:
+            turns.enterabs(due, 0, repeat, [work])
+
+    repeat(lambda: lease.renew()[0])
     session.swap([Write(lease.term.id, ABSENT, random_hex(VERSION_LENGTH), b"job", lease.term.id)])
-    renews_at, looks_at = time.monotonic() + TTL / 1000 / RENEWALS_PER_TTL, 0
-    while (due := min(renews_at, looks_at)) < until:
-        time.sleep(max(0, due - time.monotonic()))
-        if due == renews_at:
-            renews_at = lease.renew()[0] + time.monotonic()
-        else:
-            # The pause is that of the rescuer's loop.
-            looks_at = lookout.look(lambda _: True).pause / 1000 + 0.01 + time.monotonic()
+    # The rescuer's loop adds the same 10 ms to the lookout's pause.
+    repeat(lambda: lookout.look(lambda _: True)[1] / 1000 + 0.01)
 
 
 def _simulate_fleet(url, size):
+    """The workers take turns on one thread: a thousand threads would only measure the GIL."""
     session, outage = TimedSession(open_store(url).session("looks", 10)), Outage(_ignore, "")
-    began = time.monotonic()
-    start, end = began + BOOT + 2, began + BOOT + 2 + WINDOW
-    with closing(Batcher(session, outage, 1)) as batcher, ThreadPoolExecutor(size) as pool:
-        boots = (began + BOOT * number / size for number in range(size))
-        for worker in [
-            pool.submit(_simulate_worker, session, Ledger(batcher), outage, at, end) for at in boots
-        ]:
-            worker.result()
+    turns, start = sched.scheduler(), time.monotonic() + BOOT + 2
+    end = start + WINDOW
+    with closing(Batcher(session, outage, 1)) as batcher:
+        for number in range(size):
+            turns.enter(BOOT * number / size, 0, _boot_worker, [turns, session, Ledger(batcher), outage, end])
+        turns.run()
         if sum(lease.left > 0 for lease in session.leases()) != size or outage.count:
             raise AssertionError("the simulated fleet did not stay alive")
     looks, reads, writes, renewals = (

@@ -92,11 +92,16 @@ def _write_jobs(url, start, seconds):
     return done / seconds
 
 
+def _warm_up(seconds):
+    """A writer that imported this module only for its first round would miss that round."""
+    time.sleep(seconds)
+
+
 def ceiling(bench):
     counts = [1, 2, 4]
     rows = [["Store", *(f"{count} writing, jobs/s" for count in counts)]]
     with ProcessPoolExecutor(max(counts), multiprocessing.get_context("spawn")) as pool:
-        list(pool.map(time.sleep, [1] * max(counts)))
+        list(pool.map(_warm_up, [1] * max(counts)))
         for store in bench.options.stores:
             url, rates = bench.private_store(store), defaultdict(list)
             for number in bench.progress(range(bench.options.rounds), f"Ceiling of {STORES[store]}"):
