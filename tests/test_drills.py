@@ -29,7 +29,7 @@ def test_the_fence_holds_the_drill(tmp_path, name, store):
 
 
 SHORTER = {
-    "deploys": {"stage": partial(deploys.deploy_after_deploy, deploys=3)},
+    "deploys": {"stage": partial(deploys.deploy_after_deploy, deploys=2)},
     "ten-kills": {"stage": partial(budgets.killed_after_each_step, kills=4)},
     # These sit out a TTL. A silent worker's fetched messages are left to it for 5 s at least.
     "host-lost": {"ttl": 6},
