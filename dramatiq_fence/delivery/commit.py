@@ -63,7 +63,8 @@ class Commit:
 
     def end(self) -> Statements:
         """Fence the transaction by a write to the record. A superseded run gets LeaseLost."""
-        claim, rule = self._claim, self._rule()
+        with self._saved.turn(labels.PROGRESS):  # A cancelled checkpoint may still be on its way.
+            claim, rule = self._claim, self._rule()
         # If the process freezes before its COMMIT, the server ends the transaction and frees the record.
         limit = str(min(claim.lease.ttl, 2**31 - 1))
         yield "SELECT set_config('idle_in_transaction_session_timeout', %s, true)", [limit]
@@ -165,10 +166,19 @@ class Commit:
 
     def _resolve(self) -> None:
         """Learn from the store what became of the commit. A write to the record waits for its lock."""
-        with self._saved.waiting():
-            if not self._claim.write(self._touch, self._saved.keep_waiting):
-                raise self._claim.guard.interrupt()
-            self._saved.load()
+        claim = self._claim
+
+        def keep_waiting(waited: float) -> bool:
+            # Whatever on_store_error says: a run that took the commit for failed would be retried.
+            return claim.waits.until_shutdown(waited) or claim.guard.spared
+
+        try:
+            with claim.pace.waiting_for_store():
+                if not claim.update(self._touch, keep_waiting):
+                    raise claim.guard.interrupt()
+                self._saved.load(keep_waiting)
+        except GaveUp:
+            raise claim.guard.interrupt() from None
 
     def _touch(self, entry: Entry) -> Entry | None:
         return entry if rules.owns_run(entry, self._claim.id) else None

@@ -31,16 +31,13 @@ class Saved:
         #: The blocks of `attempt.transaction` that are open, in any of the run's threads and tasks.
         self.open_blocks: set[object] = set()
 
-    def load(self) -> None:
-        """Read what earlier runs have saved. It costs nothing if the record says that none did."""
-        try:
-            stored = self.claim.read_saved(self.claim.waits.for_store)
-        except GaveUp:
-            if not self.claim.waits.runs_without_store:
-                raise
-            self.claim.offline = True  # It must not write over, or repeat, what it could not read.
-        else:
-            self.values |= {label: data for label, data in stored.items() if data != labels.BEGUN}
+    def load(self, keep_waiting: KeepWaiting | None = None) -> None:
+        """Read what earlier runs have saved. It costs nothing if the record says that none did.
+
+        It waits whatever on_store_error says: to go on without them would repeat a chunk, or lose a send.
+        """
+        stored = self.claim.read_saved(keep_waiting or self.claim.waits.until_shutdown)
+        self.values |= {label: data for label, data in stored.items() if data != labels.BEGUN}
 
     @contextmanager
     def using(self, kind: str, name: str, label_of: Callable[[str], str]) -> Iterator[str]:

@@ -38,6 +38,7 @@ class Lookout:
         self._outages, self._calm = 0, (0, -math.inf)
         #: When this worker first knew each dead lease to be dead, and which of them are missing.
         self._first_seen: dict[str, float] = {}
+        self._sighted = -math.inf
         self._missing: set[str] = set()
         self._cleared: set[str] = set()
         #: The dead leases that hold jobs whose actors this worker does not have.
@@ -102,6 +103,7 @@ class Lookout:
         """Milliseconds until a delivery may take the record from its holder."""
         left = self._ledger.call(lambda session: session.lease_left(entry.lease), keep_waiting)
         if left is not None and left > 0:
+            self._first_seen.pop(entry.lease, None)
             return math.inf
         now, expired = self._expired(keep_waiting)
         _, watch = self._read(keep_waiting)
@@ -113,7 +115,9 @@ class Lookout:
         self, now: int, expired: list[LeaseRow], watch: Watch, also_missing: Iterable[str] = ()
     ) -> Sighting:
         clock, missing = self._lease.clock(), {**dict.fromkeys(also_missing, now), **watch.missing}
-        known = self._first_seen
+        # In a long gap between two sightings, a lease may have come back and gone missing again.
+        known = self._first_seen if (clock - self._sighted) * 1000 <= self._lease.ttl else {}
+        self._sighted = clock
         seen = self._first_seen = {
             id: known.get(id, clock) for id in (*missing, *(each.id for each in expired))
         }

@@ -260,7 +260,9 @@ class Journal:
             nonlocal overturned
             if seen.entry is None:
                 # Past its time, the record may have been settled and expired: its follow-ups would repeat.
-                return None if expired or seen.unreadable else done
+                # A job that was handed over has a copy on the broker, or has finished by now.
+                is_handed_over = done.state is State.WAITING and not done.wakes
+                return None if expired or seen.unreadable or is_handed_over else done
             overturned = seen.entry.state is State.STALLED
             return rules.send_on(seen.entry, run, done)
 

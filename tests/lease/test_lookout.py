@@ -158,3 +158,19 @@ def test_a_thousand_workers_look_for_orphans_no_more_often_than_one():
         return fleet.calls["expired_leases"] + fleet.calls["holders"]
 
     assert 0 < looks(1000) == looks(1)
+
+
+def test_a_lease_that_goes_missing_a_second_time_is_waited_for_anew(fleet):
+    fleet.workers = [Worker(fleet)]
+    fleet.run(1)
+    fleet.workers.append(Worker(fleet))
+    fleet.lose_a_worker()
+    waits = []
+    for _ in range(2):
+        fleet.store.open_lease("dead", 100 * TTL * 1000, "{}")
+        fleet.workers[0].lookout.forget("dead")
+        fleet.run(3 * TTL)
+        fleet.store.release_lease("dead")
+        fleet.run(TTL * 0.75)
+        waits.append(fleet.workers[-1].lookout.takeover_delay(ORPHAN, bool))
+    assert all(0 < wait <= TTL * 1000 for wait in waits), waits

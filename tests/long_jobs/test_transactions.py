@@ -1,6 +1,7 @@
 """`attempt.transaction` with Django and SQLAlchemy, on PostgreSQL, under a worker in this process."""
 
 import logging
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -19,6 +20,12 @@ from .runs import Run, done, without_a_loop
 
 def among(kinds):
     return pytest.mark.parametrize("kind", kinds)
+
+
+def is_away(refusals):
+    """Refuse for a second from the first call, which is long enough for on_store_error="run" to give up."""
+    refusals.append(time.monotonic())
+    return refusals[-1] - refusals[0] < 1
 
 
 class Shop(App):
@@ -480,8 +487,7 @@ def test_a_run_that_could_not_read_its_progress_does_not_commit_a_chunk_again(ki
 
     def steps(session, key):
         """Fail between the claim of the second run and its start."""
-        if len(shop.runs) == 1 and not shop.failures[1:]:
-            refusals.append(key)
+        if len(shop.runs) == 1 and is_away(refusals):
             raise StoreError("the store is away")
         return read(session, key)
 
@@ -490,3 +496,34 @@ def test_a_run_that_could_not_read_its_progress_does_not_commit_a_chunk_again(ki
         patch.setattr(type(session), "steps", steps)
         shop.run(body)
     assert (bool(refusals), shop.orders) == (True, ["1", "2"]), shop.errors
+
+
+@pytest.mark.parametrize("away", ["swap", "steps"])
+def test_a_commit_in_doubt_waits_for_the_store_even_if_jobs_run_without_it(
+    shared_postgres_url, postgres_server, away
+):
+    shop, refusals = Shop("psycopg", shared_postgres_url, on_store_error="run", lease_ttl=1000), []
+
+    async def body(run, orm):
+        async with run.transaction(orm.db):
+            await orm.add("order")
+            await run.send("receipt", shop.child.message("receipt"))
+            if run.first:
+                proxy.lose_next_reply(b"COMMIT")
+
+    def call(session, *args):
+        is_watch = away == "swap" and args[0][0].key == "w.watch"
+        if proxy.lost_replies and not is_watch and is_away(refusals):
+            raise StoreError("the store is away")
+        return real(session, *args)
+
+    with (
+        Proxy(postgres_server.port) as proxy,
+        shop.session() as session,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        real = getattr(type(session), away)
+        patch.setattr(type(session), away, call)
+        shop.run(body, through=proxy.url(shop.url))
+    assert (proxy.lost_replies, bool(refusals)) == (1, True)
+    assert (len(shop.runs), shop.orders, shop.children) == (1, ["order"], [("receipt",)])
