@@ -81,9 +81,9 @@ GOLDEN = {
         b'false,"",[],5000,null,false,true,false,false,["","a.b"]]\n2\n{}',
     ),
     "with progress": (
-        HELD._replace(stalls=2, forgiven=1, progressed=True, wakes=18),
+        HELD._replace(stalls=2, forgiven=1, progressed=True, wakes=18, long_snooze=19),
         b'1["r","charge",1700000000000,"0123456789ab",2,"",0,2,[],"","","L","R","H",60000,"w:1",'
-        b'17,false,false,"O",["S"],5000,null,false,false,false,false,[],1,true,18]',
+        b'17,false,false,"O",["S"],5000,null,false,false,false,false,[],1,true,18,19]',
     ),
     "pointer from an id": (
         Pointer(ID),
@@ -173,7 +173,7 @@ def test_record_survives_a_round_trip(entry):
     if entry.state is State.COMPLETED and not (entry.lease or entry.dead_letters):
         # A settled completion leaves out what only a later write would need.
         unused = ("record_ttl", "error", "skipped", "marked_failed", "counted", "retrying")
-        unused += ("forgiven", "progressed", "wakes")
+        unused += ("forgiven", "progressed", "wakes", "long_snooze")
         assert decode(encode(entry)) == entry._replace(**{name: getattr(JOB, name) for name in unused})
     else:
         assert decode(encode(entry)) == entry

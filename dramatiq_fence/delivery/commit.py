@@ -8,7 +8,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from ..compat.brokers import lineage
 from ..errors import SettingError, StoreError
 from ..ledger.batcher import TICK, GaveUp
 from ..ledger.records import Seen, entry_write
@@ -215,9 +214,3 @@ class HarnessCommit(Commit):
             super().committed()
 
 
-def new_commit(delivery: Delivery, final: bool, database: Database) -> Commit:
-    if delivery.installation.testing:
-        return HarnessCommit(delivery, final, database)
-    if ("dramatiq_fence", "PostgresStore") not in lineage(store := delivery.installation.store):
-        raise SettingError(f"attempt.transaction needs the PostgreSQL store, not {store!r}.")
-    return Commit(delivery, final)

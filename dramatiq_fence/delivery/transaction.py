@@ -9,9 +9,10 @@ from contextlib import ExitStack, asynccontextmanager, contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+from ..compat.brokers import lineage
 from ..errors import SettingError, StoreError
 from ..model.record import State
-from .commit import OTHER_DATABASE, Completion, new_commit
+from .commit import OTHER_DATABASE, Commit, Completion, HarnessCommit
 from .databases import Statements, database_of
 from .delivery import CURRENT, Delivery
 
@@ -24,8 +25,11 @@ class Block:
 
     def __init__(self, delivery: Delivery, db: Any, final: bool) -> None:
         self.delivery = delivery
-        self._database = database_of(db, testing=delivery.installation.testing)
-        self._commit = new_commit(delivery, final, self._database)
+        store, testing = delivery.installation.store, delivery.installation.testing
+        if not testing and ("dramatiq_fence", "PostgresStore") not in lineage(store):
+            raise SettingError(f"attempt.transaction needs the PostgreSQL store, not {store!r}.")
+        self._database = database_of(db, testing=testing)
+        self._commit = HarnessCommit(delivery, final, self._database) if testing else Commit(delivery, final)
         self.is_async = self._database.is_async
         if delivery.held.offline:
             raise StoreError("attempt.transaction cannot be used in a run that goes on without the store.")

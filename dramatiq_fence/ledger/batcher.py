@@ -164,9 +164,14 @@ class Batcher:
             self._failed(batch, error, started)
             return
         self._faults = 0
-        self._outage.worked(batch[0].activity)
+        # A full store still answers a write whose version is stale, so that is no sign of the outage's end.
+        is_proof = not (self._outage.failing and isinstance(batch[0].work, Write)) or True in replies
+        if is_proof:
+            self._outage.worked(batch[0].activity)
         for ticket, reply in zip(batch, replies, strict=True):
             ticket.answer(reply)
+        if not is_proof:
+            self._probe(self._session, batch[0])
 
     def _failed(self, batch: list[Ticket], error: Exception, started: float) -> None:
         self._faults += 1

@@ -37,6 +37,12 @@ def command(fleet, *arguments):
     subprocess.run([sys.executable, "-m", *arguments], env=fleet.environment(), cwd=ROOT, check=True)
 
 
+def kill(worker, queue):
+    worker.kill()
+    if queue.package == "dramatiq_postgres":
+        queue.let_go()  # A callback that the worker had only fetched would wait a minute for the reaper.
+
+
 def hooks(fleet, name):
     return [note["hook"] for note in fleet.notes.of("hook", name)]
 
@@ -113,7 +119,7 @@ def test_a_rescue_finishes_a_failures_follow_ups_and_keeps_its_retry(fleet, queu
         "a", [FAIL], [], at={"after_process_message": "never"}, min_backoff=60_000, max_backoff=60_000
     )
     fleet.notes.wait("hook", "a", hook="after_process_message")
-    first.kill()
+    kill(first, queue)
     assert [each.options["retries"] for each in queue.waiting() if each.actor_name == "job"] == [1]
     fleet.worker()
     wait_until(lambda: fleet.fence.record(message).settled and len(queue.waiting()) == 1)
@@ -128,7 +134,7 @@ def test_a_rescue_keeps_the_next_run_of_an_actor_that_sent_itself(fleet, queue):
     first = fleet.worker()
     message = fleet.send("a", [["again", 600_000]], [], at={"after_process_message": "never"})
     fleet.notes.wait("hook", "a", hook="after_process_message")
-    first.kill()
+    kill(first, queue)
     (later,) = (each for each in queue.waiting() if each.actor_name == "job")
     fleet.worker()
     fleet.notes.wait("hook", "a", hook="after_ack")

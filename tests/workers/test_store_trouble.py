@@ -83,6 +83,15 @@ def test_jobs_wait_out_an_outage_that_is_logged_once(fleet, trouble, kind):
     assert os.listdir(fleet.folder / "journal") == ["workers"]
 
 
+def test_an_idle_worker_logs_a_full_store_once(fleet, trouble):
+    worker = fleet.worker()
+    wait_until(lambda: trouble.client.keys("*w.watch"))
+    trouble.begin("full")
+    fleet.wait_event("store_unavailable")
+    time.sleep(2 * TTL / 1000)  # The watch's row expires meanwhile, so its write is answered, as stale.
+    assert worker.log.count("store_unavailable") == 1
+
+
 @pytest.mark.parametrize("kind", ["down", "silent", "full"])
 def test_jobs_run_unfenced_through_an_outage_if_asked(fleet, trouble, kind):
     worker = fleet.worker(fence={"on_store_error": "run"})
