@@ -7,6 +7,7 @@ import time
 import pytest
 
 from dramatiq_fence import LeaseLost
+from dramatiq_fence.lease.claim import Claim
 from tests.delivery.local import eventually, work_off, working
 
 from .local import App, CountedCalls
@@ -141,15 +142,15 @@ def test_a_superseded_run_saves_sends_and_snoozes_nothing(on_each_store, act):
     assert app.enqueued.of("child") == app.successes == app.failures == []
 
 
-def test_the_checkpoint_of_a_cancelled_task_does_not_land_after_the_next():
+def test_the_checkpoint_of_a_cancelled_task_does_not_land_after_the_next(monkeypatch):
     app, seen, begun, landed = App(is_async=True), [], threading.Event(), threading.Event()
 
     def slow_at_first(*args):
         if begun.is_set():
-            return put_step(*args)
+            return put_saved(*args)
         begun.set()
         time.sleep(0.2)
-        written = put_step(*args)
+        written = put_saved(*args)
         landed.set()
         return written
 
@@ -164,7 +165,7 @@ def test_the_checkpoint_of_a_cancelled_task_does_not_land_after_the_next():
             seen.append(run.progress)
             raise RuntimeError("down")
 
-    with app.session() as session:
-        put_step, session.put_step = session.put_step, slow_at_first
+    put_saved = Claim.put_saved
+    monkeypatch.setattr(Claim, "put_saved", slow_at_first)
     app.run(body)
     assert seen == [None, "later", "later"]
