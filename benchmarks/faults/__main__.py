@@ -45,8 +45,8 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     add(
         "--write-docs",
         metavar="SECTION",
-        choices=["drills", "storms"],
-        help="drills or storms: of docs/faults.md",
+        choices=["drills", "crowd", "storms"],
+        help="drills, crowd or storms: of docs/faults.md",
     )
     return parser.parse_args(arguments)
 

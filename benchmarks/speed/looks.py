@@ -76,6 +76,8 @@ def _simulate_fleet(url, size):
         turns.run()
         if sum(lease.left > 0 for lease in session.leases()) != size or outage.count:
             raise AssertionError("the simulated fleet did not stay alive")
+    if len(session.durations(["open_lease"], 0, start)) != size:
+        raise AssertionError("the machine was too busy to boot the simulated fleet before the count began")
     looks, reads, writes, renewals = (
         session.durations(names, start, end) for names in (LOOKS, ["get"], ["swap"], ["renew_lease"])
     )
