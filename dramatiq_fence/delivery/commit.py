@@ -212,5 +212,3 @@ class HarnessCommit(Commit):
                 self._saved.put(label, data)
             self._written, self._term = self._claim.seen, self._claim.term
             super().committed()
-
-
