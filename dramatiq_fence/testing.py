@@ -33,16 +33,22 @@ class _Crash(BaseException):
     """Stands for the death of the process."""
 
 
+def _point(
+    default: str, step: str | None, send: str | None, checkpoint: int | None, commit: int | None
+) -> tuple[str, object]:
+    """The kind of point that the `after_` arguments name, and its name or number."""
+    after = {"step": step, "send": send, "checkpoint": checkpoint, "commit": commit}
+    given = [(kind, at) for kind, at in after.items() if at is not None]
+    if len(given) > 1:
+        raise TypeError("A fault strikes at one point. Pass only one of the `after_` arguments.")
+    return given[0] if given else (default, 1)
+
+
 class _Fault:
     """A fault that waits for its job to come to the point where it strikes."""
 
-    def __init__(
-        self, message: Message[Any], strike: Callable[[Delivery], None], default: str, **after: object
-    ):
-        given = [(kind, at) for kind, at in after.items() if at is not None]
-        if len(given) > 1:
-            raise TypeError("A fault strikes at one point. Pass only one of the `after_` arguments.")
-        self.point: tuple[str, object] = given[0] if given else (default, 1)
+    def __init__(self, message: Message[Any], strike: Callable[[Delivery], None], point: tuple[str, object]):
+        self.point = point
         self.struck = False
         self._message_id = str(message.message_id)
         self._strike = strike
@@ -134,13 +140,8 @@ class Harness:
         LeaseLost is raised at the next `check()` or step, or else as the actor returns, unless it is the
         last attempt.
         """
-        after = {
-            "step": after_step,
-            "send": after_send,
-            "checkpoint": after_checkpoint,
-            "commit": after_commit,
-        }
-        self._stage(message, _Fault(message, self._lapse, "start", **after))
+        point = _point("start", after_step, after_send, after_checkpoint, after_commit)
+        self._stage(message, _Fault(message, self._lapse, point))
 
     def crash(
         self,
@@ -152,13 +153,8 @@ class Harness:
         after_commit: int | None = None,
     ) -> None:
         """The worker dies in the first run: after a step, or else just before the completion is recorded."""
-        after = {
-            "step": after_step,
-            "send": after_send,
-            "checkpoint": after_checkpoint,
-            "commit": after_commit,
-        }
-        self._stage(message, _Fault(message, self._die, "end", **after))
+        point = _point("end", after_step, after_send, after_checkpoint, after_commit)
+        self._stage(message, _Fault(message, self._die, point))
 
     def deploy(
         self,
@@ -174,13 +170,8 @@ class Harness:
         The run is handed over after a step, or else as the actor returns. A job with no `drain_timeout` goes
         on to its end, and so does a last attempt.
         """
-        after = {
-            "step": after_step,
-            "send": after_send,
-            "checkpoint": after_checkpoint,
-            "commit": after_commit,
-        }
-        self._stage(message, _Fault(message, self._stop_worker, "end", **after))
+        point = _point("end", after_step, after_send, after_checkpoint, after_commit)
+        self._stage(message, _Fault(message, self._stop_worker, point))
 
     def __enter__(self) -> Harness:
         self._gate = self._fence._gate_for(self._broker)

@@ -100,7 +100,7 @@ class Admission:
             if not seen.unreadable:
                 return fresh
             # It may be a later release's, and running.
-            running = seen.lease and (self._lease_left(seen.lease) or 0) > 0
+            running = seen.lease and self._ledger.is_live(seen.lease, self._waits.for_store)
             return (Decision(Action.DEFER) if running else fresh)._replace(rejected="unreadable")
 
         if self._consumers.is_orphaned(message):
@@ -121,6 +121,3 @@ class Admission:
             return decision
         admitted = self._watchdog.admit(me.id, last=after.last, suspect=rules.is_suspect(after))
         return decision if admitted else KEPT_APART
-
-    def _lease_left(self, lease: str) -> int | None:
-        return self._ledger.call(lambda session: session.lease_left(lease), self._waits.for_store)

@@ -103,9 +103,7 @@ class Commit:
             if changed or self.sends:
                 progressed = entry.progressed or changed
                 entry = entry._replace(steps=entry.steps or claim.prefix, progressed=progressed)
-            if self._final:
-                return rules.finish(entry, done)
-            return entry if rules.owns_run(entry, claim.id) else None
+            return rules.finish(entry, done) if self._final else self._touch(entry)
 
         return rule
 
@@ -165,12 +163,8 @@ class Commit:
 
     def _resolve(self) -> None:
         """Learn from the store what became of the commit. A write to the record waits for its lock."""
-        claim = self._claim
-
-        def keep_waiting(waited: float) -> bool:
-            # Whatever on_store_error says: a run that took the commit for failed would be retried.
-            return claim.waits.until_shutdown(waited) or claim.guard.spared
-
+        # Whatever on_store_error says: a run that took the commit for failed would be retried.
+        claim, keep_waiting = self._claim, self._saved.keep_waiting_in_any_mode
         try:
             with claim.pace.waiting_for_store():
                 if not claim.update(self._touch, keep_waiting):

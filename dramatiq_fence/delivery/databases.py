@@ -84,11 +84,8 @@ class _Django(Database):
         if _in_transaction(self.db):
             raise SettingError(OUTER)
 
-    def transaction(self, on_commit: Callable[[], None]) -> Any:
-        return self._atomic(on_commit)
-
     @contextmanager
-    def _atomic(self, on_commit: Callable[[], None]) -> Iterator[None]:
+    def transaction(self, on_commit: Callable[[], None]) -> Iterator[None]:
         from django.db.transaction import atomic
 
         earlier = len(self.db.run_on_commit)
@@ -138,16 +135,23 @@ class _SQLAlchemy(Database):
     def transaction(self, on_commit: Callable[[], None]) -> Any:
         return self.db.begin()
 
+    def _call(self, work: Callable[[Any], Any]) -> Any:
+        """Give `work` the sync form of the session or connection."""
+        return self.db.run_sync(work) if self.is_async else work(self.db)
+
+    def _connection(self, db: Any) -> Any:
+        return db.connection() if self._is_session else db
+
     def begun(self) -> Any:
-        return self.db.run_sync(self._begun) if self.is_async else self._begun(self.db)
+        return self._call(self._begun)
 
     def _begun(self, db: Any) -> Any:
         if not self.testing and self._driver(db).autocommit:
             raise SettingError("attempt.transaction cannot use the isolation level AUTOCOMMIT.")
-        return _refusing_commits(db.connection() if self._is_session else db)
+        return _refusing_commits(self._connection(db))
 
     def flush(self) -> Any:
-        return self.db.run_sync(self._flush) if self.is_async else self._flush(self.db)
+        return self._call(self._flush)
 
     def _flush(self, db: Any) -> bool:
         if not db.in_transaction():
@@ -157,10 +161,10 @@ class _SQLAlchemy(Database):
         return True
 
     def driver(self) -> Any:
-        return self.db.run_sync(self._driver) if self.is_async else self._driver(self.db)
+        return self._call(self._driver)
 
     def _driver(self, db: Any) -> Any:
-        return (db.connection() if self._is_session else db).connection.driver_connection
+        return self._connection(db).connection.driver_connection
 
     def set_mark(self, mark: str) -> Statements:
         if self._driver_name == "psycopg":

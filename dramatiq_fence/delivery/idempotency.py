@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any
 
 from dramatiq import Message
 
 from ..errors import SettingError
 from ..lease.claim import Claim
-from ..ledger.batcher import GaveUp
 from ..model import identity, options, rules
 from ..model.identity import Job
 from ..model.record import Entry
@@ -21,7 +19,7 @@ from .delivery import Delivery
 def take_key(claim: Claim, job: Job) -> tuple[KeyVerdict, Entry | None]:
     """Take the job's idempotency key, or find the record of the job that has it, with that one's id."""
     ledger, wait, name = claim.ledger, claim.waits.for_store, claim.entry.idempotency_pointer
-    with _if_the_store_answers(claim):
+    with claim.waits.if_the_store_answers():
         while name and not claim.offline:
             seen = ledger.read(name, wait)
             other = seen.pointer.key if seen.pointer and seen.pointer.key != job.key else ""
@@ -38,7 +36,7 @@ def expire_key(claim: Claim, job: Job, after: int) -> None:
     """Have the job's idempotency key come free after these milliseconds."""
     ledger, wait, name = claim.ledger, claim.waits.for_store, claim.entry.idempotency_pointer
     if name:
-        with _if_the_store_answers(claim):
+        with claim.waits.if_the_store_answers():
             seen = ledger.read(name, wait)
             if seen.pointer is None or seen.pointer.key == job.key:
                 ledger.point(name, seen, rules.key_pointer(job, claim.entry), after, wait)
@@ -60,12 +58,3 @@ def without_held_key(delivery: Delivery, message: Message[Any]) -> Message[Any]:
         if identity.pointer_key(message.actor_name, key) == ours:
             return message.copy(options={"idempotency_key": False, identity.DROPPED_KEY: ours})
     return message
-
-
-@contextmanager
-def _if_the_store_answers(claim: Claim) -> Iterator[None]:
-    try:
-        yield
-    except GaveUp:
-        if not claim.waits.runs_without_store:
-            raise

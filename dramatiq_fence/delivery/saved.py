@@ -80,9 +80,12 @@ class Saved:
             self.claim.note_progress(self.keep_waiting)
 
     def keep_waiting(self, waited: float) -> bool:
-        # Giving up interrupts the run, so a last attempt waits on through a shutdown.
         waits = self.claim.waits
-        return waits.for_store(waited) or (self.claim.guard.spared and not waits.runs_without_store)
+        return waits.for_store(waited) if waits.runs_without_store else self.keep_waiting_in_any_mode(waited)
+
+    def keep_waiting_in_any_mode(self, waited: float) -> bool:
+        # Giving up interrupts the run, so a last attempt waits on through a shutdown.
+        return self.claim.waits.until_shutdown(waited) or self.claim.guard.spared
 
     @contextmanager
     def waiting(self) -> Iterator[None]:

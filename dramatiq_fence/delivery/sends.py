@@ -15,7 +15,6 @@ import dramatiq
 from dramatiq import Message
 
 from ..compat import brokers
-from ..ledger.batcher import GaveUp
 from ..model import identity, labels, options, outcome, sends
 from . import idempotency
 from .delivery import CURRENT, Delivery
@@ -69,7 +68,7 @@ def send(delivery: Delivery, name: str, what: Any, delay: int | None) -> None:
 def enqueue_now(delivery: Delivery, name: str, *, is_committed: bool = False) -> None:
     """Enqueue a stored send from inside the actor. It waits out an outage, and raises any other error."""
     saved, label = delivery.saved, labels.of_send(name)
-    data, broker, waits = saved.values[label], delivery.installation.broker, saved.claim.waits
+    data, broker = saved.values[label], delivery.installation.broker
     if not data.startswith(sends.PENDING):
         return
     with saved.waiting():
@@ -77,7 +76,7 @@ def enqueue_now(delivery: Delivery, name: str, *, is_committed: bool = False) ->
             try:
                 delivery.follow_ups.sender.insist(
                     partial(broker.enqueue, message, delay=delay),
-                    lambda waited: waits.until_shutdown(waited) or saved.claim.guard.spared,
+                    saved.keep_waiting_in_any_mode,
                     lambda error, _: not brokers.is_passing(error),
                 )
             except Exception as error:
@@ -103,9 +102,6 @@ def enqueue_pending(delivery: Delivery) -> None:
                 name = json.loads(label.removeprefix(labels.SEND))
                 detail = f"{type(error).__name__} in the send {name!r}. It is not tried again."
                 delivery.emit("follow_up_failed", claim.entry, reason="error", detail=detail, exception=error)
-        try:
+        with claim.waits.if_the_store_answers():
             claim.put_saved(label, sends.SENT + data[1:], claim.waits.for_store)
-        except GaveUp:
-            if not claim.waits.runs_without_store:
-                raise
         saved.values[label] = sends.SENT + data[1:]

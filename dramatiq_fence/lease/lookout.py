@@ -101,8 +101,7 @@ class Lookout:
 
     def takeover_delay(self, entry: Entry, keep_waiting: KeepWaiting) -> float:
         """Milliseconds until a delivery may take the record from its holder."""
-        left = self._ledger.call(lambda session: session.lease_left(entry.lease), keep_waiting)
-        if left is not None and left > 0:
+        if self._ledger.is_live(entry.lease, keep_waiting):
             self._first_seen.pop(entry.lease, None)
             return math.inf
         now, expired = self._expired(keep_waiting)

@@ -68,8 +68,8 @@ class Rescuer:
 
     def _attend(self, absence: Absence, sighting: Sighting) -> float:
         """Do what is due for one dead lease. Returns the milliseconds until more may be."""
-        if absence.missing and self._is_live(absence.lease):  # A failover has been undone.
-            self._lookout.forget(absence.lease)
+        if absence.missing and self._ledger.is_live(absence.lease, self._until_closed):
+            self._lookout.forget(absence.lease)  # A failover has been undone.
             return math.inf
         delay_of = partial(sighting.takeover_delay, absence=absence)
         delays = []
@@ -97,9 +97,6 @@ class Rescuer:
             self._release(absence.lease, self._until_closed)
             self._lookout.forget(absence.lease)
         return min(delays, default=math.inf)
-
-    def _is_live(self, lease: str) -> bool:
-        return (self._ledger.call(lambda session: session.lease_left(lease), self._until_closed) or 0) > 0
 
     def rescue_from(
         self, leases: Collection[str], owner: Mapping[str, Any], keep_waiting: KeepWaiting

@@ -16,6 +16,7 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar, cast
 
+from ..compat.threads import in_thread
 from ..errors import StoreError
 from ..model.events import Outage, logger
 from ..model.identity import random_hex
@@ -84,7 +85,7 @@ class Batcher:
         self._side_lanes = SideLanes(lambda: session.another())
         self._bulk_under_way: set[Ticket] = set()
         self._bulk_ended = -math.inf
-        threading.Thread(target=self._serve, name="fence-store", daemon=True).start()
+        in_thread(self._serve, "store")
 
     def swap(self, write: Write, keep_waiting: KeepWaiting) -> Swapped:
         """Compare and set. Raises WriteRefused only if the write's data has REFUSABLE bytes or more."""

@@ -84,6 +84,9 @@ class Ledger:
     def read(self, key: str, keep_waiting: KeepWaiting) -> Seen:
         return Seen.of(self.call(lambda session: session.get(key), keep_waiting))
 
+    def is_live(self, lease: str, keep_waiting: KeepWaiting) -> bool:
+        return (self.call(lambda session: session.lease_left(lease), keep_waiting) or 0) > 0
+
     def update(
         self,
         key: str,

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from ..compat.threads import in_thread
 from ..stores.base import Session
 
 Task = Callable[[Session], None]
@@ -47,7 +48,7 @@ class SideLanes:
             self._changed.notify_all()
 
     def _add_lane(self) -> None:
-        threading.Thread(target=self._serve, name="fence-store-side", daemon=True).start()
+        in_thread(self._serve, "store-side")
         self._lanes += 1
 
     def _staff(self) -> None:

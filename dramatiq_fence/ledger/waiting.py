@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from ..model.events import Outage
+from .batcher import GaveUp
 
 #: Seconds that a worker which is shutting down goes on waiting.
 WAIT_AT_SHUTDOWN = 2
@@ -25,3 +29,12 @@ class WaitPolicy:
         if self.runs_without_store and (self._outage.failing or waited > self._call_timeout):
             return False
         return self.until_shutdown(waited)
+
+    @contextmanager
+    def if_the_store_answers(self) -> Iterator[None]:
+        """Around calls that a job can do without, if on_store_error="run" has given them up."""
+        try:
+            yield
+        except GaveUp:
+            if not self.runs_without_store:
+                raise
