@@ -63,6 +63,7 @@ def test_plain_dramatiq_fails_a_drill(tmp_path):
     assert "1 follow-up doubled" in outcome.counted
 
 
+@pytest.mark.xdist_group("storms")  # Side by side on two cores, they starve each other of renewals.
 @pytest.mark.parametrize("store", STORES)
 def test_a_small_storm_leaves_nothing_unexplained(tmp_path, store):
     damage = storm.run(tmp_path, "fence", store, seed=1, jobs=300, seconds=8)
