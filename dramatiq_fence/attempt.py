@@ -88,6 +88,11 @@ class Attempt:
             return fingerprint("key", self._entry.idempotency_pointer, self._entry.digest)
         return fingerprint("key", job.key, job.actor, "" if job.derived else self._entry.created)
 
+    @property
+    def concurrency_token(self) -> int | None:
+        """Rises with every grant of the job's concurrency key, and never starts again. None without a key."""
+        return self._claim.slot.token if self._claim.slot else None
+
     def check(self) -> None:
         """Raise LeaseLost if the run should stop."""
         self._require_own_process()

@@ -85,6 +85,15 @@ GOLDEN = {
         b'1["r","charge",1700000000000,"0123456789ab",2,"",0,2,[],"","","L","R","H",60000,"w:1",'
         b'17,false,false,"O",["S"],5000,null,false,false,false,false,[],1,true,18,19]',
     ),
+    "completed, with its times": (
+        JOB._replace(state=State.COMPLETED, started=1700000000100, ended=1700000000350, result=b"?"),
+        b'1["c","charge",1700000000000,"0123456789ab",2]\n17\n1700000000100+250?',
+    ),
+    "with a concurrency key": (
+        HELD._replace(ended=20, concurrency_pointer="c.1", ticket=21, fallback=1),
+        b'1["r","charge",1700000000000,"0123456789ab",2,"",0,0,[],"","","L","R","H",60000,"w:1",'
+        b'17,false,false,"O",["S"],5000,null,false,false,false,false,[],0,false,0,0,20,"c.1",21,1]',
+    ),
     "pointer from an id": (
         Pointer(ID),
         b'1>["7f3c2a10-5b1e-4c8d-9a6f-0123456789ab",""]',
@@ -115,7 +124,7 @@ def test_golden_records_have_every_state_and_field():
 
 
 def test_fields_that_a_later_release_adds_are_ignored():
-    record, data = GOLDEN["with progress"]
+    record, data = GOLDEN["with a concurrency key"]
     assert decode(data[:-1] + b',"new",{"newer":1}]') == record
 
 
@@ -172,8 +181,8 @@ entries = st.fixed_dictionaries(REQUIRED, optional=OPTIONAL).map(lambda fields: 
 def test_record_survives_a_round_trip(entry):
     if entry.state is State.COMPLETED and not (entry.lease or entry.dead_letters):
         # A settled completion leaves out what only a later write would need.
-        unused = ("record_ttl", "error", "skipped", "marked_failed", "counted", "retrying")
-        unused += ("forgiven", "progressed", "wakes", "long_snooze")
+        unused = set(Entry._fields[Entry._fields.index("lease") :]) - {"result"}
+        unused -= {"started", "ended"} if entry.ended else set()
         assert decode(encode(entry)) == entry._replace(**{name: getattr(JOB, name) for name in unused})
     else:
         assert decode(encode(entry)) == entry

@@ -401,10 +401,14 @@ def test_journal_finishes_only_its_own_run_and_only_once():
     assert rules.send_on(decide(RUNNING, **GONE).entry, "first", SETTLED) is None
 
 
-@table("entry", completed=SETTLED, retrying=RETRYING, dead=DEAD)
+@table("entry", completed=SETTLED, retrying=RETRYING)
 def test_settled_record_drops_its_lease_and_body(entry):
     assert (entry.lease, entry.holder, entry.run, entry.body) == ("", "", "", b"")
     assert (entry.token, entry.record_ttl) == (1, 5000)
+
+
+def test_settled_dead_letter_keeps_its_body():
+    assert (DEAD.lease, DEAD.holder, DEAD.run, DEAD.body) == ("", "", "", b"body")
 
 
 def test_settled_stall_keeps_its_run_and_body():

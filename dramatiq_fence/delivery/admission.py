@@ -8,7 +8,7 @@ from functools import partial
 from ..compat import brokers
 from ..compat.consumers import Consumers
 from ..lease.claim import Claim
-from ..lease.lease import Lease, Term
+from ..lease.lease import Lease, Term, wall_clock
 from ..lease.lookout import Lookout
 from ..lease.watchdog import Watchdog
 from ..ledger.batcher import TICK, GaveUp
@@ -91,7 +91,7 @@ class Admission:
 
     def _claimant(self, delivery: Delivery, term: Term) -> rules.Claimant:
         lease = self._lease
-        return rules.Claimant(delivery.id, term.id, lease.ttl, lease.worker, int(time.time() * 1000))
+        return rules.Claimant(delivery.id, term.id, lease.ttl, lease.worker, wall_clock())
 
     def _decide(self, delivery: Delivery, seen: Seen, me: rules.Claimant) -> Decision:
         entry, job, message = seen.entry, delivery.job, delivery.message

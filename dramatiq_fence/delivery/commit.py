@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..errors import SettingError, StoreError
+from ..lease.lease import wall_clock
 from ..ledger.batcher import TICK, GaveUp
 from ..ledger.records import Seen, entry_write
 from ..model import labels, outcome, rules
@@ -97,7 +98,7 @@ class Commit:
         if changed:
             self._values[labels.PROGRESS] = progress
         result = outcome.pack(self.completion.result) if self._final else b""
-        done = claim.entry._replace(state=State.COMPLETED, result=result)
+        done = claim.entry._replace(state=State.COMPLETED, result=result, ended=wall_clock())
 
         def rule(entry: Entry) -> Entry | None:
             if changed or self.sends:

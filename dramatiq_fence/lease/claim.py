@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from ..ledger.batcher import TICK, GaveUp, KeepWaiting
 from ..ledger.records import Ledger, Seen
@@ -24,6 +25,8 @@ class Claim:
 
     The job's own thread, its steps and the watchdog may all write at once: each write is a compare-and-set.
     """
+
+    slot: Any = None
 
     def __init__(
         self, ledger: Ledger, lease: Lease, waits: WaitPolicy, key: str, delivery: str, seen: Seen, term: Term

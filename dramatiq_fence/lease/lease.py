@@ -31,6 +31,11 @@ def steady_clock() -> float:
     return time.clock_gettime(time.CLOCK_BOOTTIME) if hasattr(time, "CLOCK_BOOTTIME") else time.monotonic()
 
 
+def wall_clock() -> int:
+    """Milliseconds since the epoch, on this host's clock."""
+    return int(time.time() * 1000)
+
+
 def call_timeout(ttl: int) -> float:
     """Seconds for a renewal: one that hangs leaves time for another."""
     return min(ttl / 4000, 5)

@@ -13,6 +13,7 @@ from ..delivery.admission import KEPT_APART, Admission
 from ..delivery.delivery import Delivery
 from ..delivery.phases import Phase
 from ..errors import IdempotencyConflict
+from ..lease.lease import wall_clock
 from ..ledger.batcher import TICK, GaveUp
 from ..ledger.journal import Journal
 from ..model import outcome, rules
@@ -41,7 +42,7 @@ class RecordCheck:
         """Claim the job's record, or find that this delivery is a duplicate."""
         if delivery.claim:
             return Phase.CLAIMED
-        if brokers.limits_delays(delivery.installation.broker) and delivery.job.wakes > time.time() * 1000:
+        if brokers.limits_delays(delivery.installation.broker) and delivery.job.wakes > wall_clock():
             return Phase.RETURNING  # It has slept for only a part of its time.
         decision, found = self._admission.claim(delivery)
         action, _, rejected = decision
@@ -166,7 +167,7 @@ def _is_taken_back(delivery: Delivery) -> bool:
 
 
 def _outcome_without_a_run(delivery: Delivery, verdict: KeyVerdict, owner: Entry | None) -> Entry | None:
-    entry, error = delivery.held.entry._replace(idempotency_pointer=""), delivery.refusal
+    entry, error = delivery.held.entry._replace(idempotency_pointer="", ended=wall_clock()), delivery.refusal
     reason, why = "bad-option", str(error)
     if owner and (verdict is KeyVerdict.CONFLICT or owner.result == outcome.NOT_KEPT):
         reason, problem = KEY_REFUSALS[verdict]
@@ -184,7 +185,7 @@ def _outcome_without_a_run(delivery: Delivery, verdict: KeyVerdict, owner: Entry
 
 def _concluded(delivery: Delivery, ending: Ending) -> Entry:
     message = delivery.message
-    entry = delivery.held.entry._replace(marked_failed=message.failed, result=b"")
+    entry = delivery.held.entry._replace(marked_failed=message.failed, result=b"", ended=wall_clock())
     if ending.skipped:
         return entry._replace(state=State.STOPPED, skipped=True)
     if ending.exception is not None:

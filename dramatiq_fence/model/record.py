@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, NamedTuple
@@ -95,6 +96,13 @@ class Entry(NamedTuple):
     wakes: int = 0
     #: Its longest snooze, if the copy that ends it could come after the settled record has expired.
     long_snooze: int = 0
+    #: When its latest run ended, on the clock of that run's worker.
+    ended: int = 0
+    #: The key of the row for its concurrency key, and its place in the line there.
+    concurrency_pointer: str = ""
+    ticket: int = 0
+    #: The token of the wait whose fallback copy still counts. Those of its earlier waits are dropped.
+    fallback: int = 0
 
     body: bytes = b""
     result: bytes = b""
@@ -108,7 +116,8 @@ class Pointer(NamedTuple):
 
 
 _FIELDS = Entry._fields.index("body")
-_RECORD_TTL = Entry._fields.index("record_ttl")
+_BRIEF = Entry._fields.index("lease")
+_TIMES = re.compile(rb"(\d{1,15})([+-]\d{1,15})")
 _BLANK = Entry(State.RUNNING, "", 0, "", 0)
 _REQUIRED = len(Entry._fields) - len(Entry._field_defaults)
 _to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
@@ -117,16 +126,19 @@ _to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 def encode(entry: Entry | Pointer) -> bytes:
     if isinstance(entry, Pointer):
         return FORMAT + b">" + _to_json(entry).encode()
-    # Defaults are left off the end. Nothing rewrites a settled completion, so it needs no `record_ttl`.
-    end = (
-        _RECORD_TTL if entry.state is State.COMPLETED and not (entry.lease or entry.dead_letters) else _FIELDS
-    )
-    while end > _REQUIRED and not entry[end - 1]:
+    end, body = _FIELDS, entry.body
+    if _is_brief(entry):
+        # Its times take the place of the body. As fields they would be padded with all that come before.
+        end, body = _BRIEF, b"%d%+d" % (entry.started, entry.ended - entry.started) if entry.ended else b""
+    while end > _REQUIRED and not entry[end - 1]:  # Defaults are left off the end.
         end -= 1
     head = FORMAT + _to_json(entry[:end]).encode()
-    if entry.body or entry.result:
-        return b"%b\n%d\n%b%b" % (head, len(entry.body), entry.body, entry.result)
-    return head
+    return b"%b\n%d\n%b%b" % (head, len(body), body, entry.result) if body or entry.result else head
+
+
+def _is_brief(entry: Entry) -> bool:
+    """Whether it is a settled completion. Nothing rewrites one, so most of its fields are not stored."""
+    return entry.state is State.COMPLETED and not (entry.lease or entry.dead_letters)
 
 
 def decode(data: bytes) -> Entry | Pointer | None:
@@ -146,6 +158,8 @@ def decode(data: bytes) -> Entry | Pointer | None:
             body=blobs[: int(size)],
             result=blobs[int(size) :],
         )
+        if _is_brief(entry) and (times := _TIMES.fullmatch(entry.body)):
+            entry = entry._replace(started=int(times[1]), ended=int(times[1]) + int(times[2]), body=b"")
     except (ValueError, TypeError, RecursionError):
         return None
     kinds: dict[type, Any] = {type(None): (dict, type(None)), int: (int, float)}

@@ -126,7 +126,7 @@ def decide(
         entry = entry._replace(story=story, stalls=entry.stalls + 1, forgiven=entry.forgiven + forgiven)
         if entry.last:
             error = {**STALLED_ERROR, "text": f"{STALLED_TEXT}: {limit}"}
-            condemned = entry._replace(state=State.STALLED, error=error, marked_failed=True)
+            condemned = entry._replace(state=State.STALLED, error=error, marked_failed=True, ended=me.now)
             return Decision(Action.CONDEMN, _held_by(me, job, condemned))
     return Decision(Action.RUN, _restart(entry, job, policy, me, entry.stalls)._replace(origin=entry.origin))
 
@@ -325,6 +325,7 @@ def finish(entry: Entry, done: Entry) -> Entry | None:
         skipped=done.skipped,
         marked_failed=done.marked_failed,
         result=done.result,
+        ended=done.ended,
         story=_story(entry, done.state.label) if incident else (),
     )
 
@@ -352,16 +353,16 @@ def settle(
     lasting: Any = entry[:_LASTING]
     result = entry.result if keep_result else NOT_KEPT
     kept_for = entry.record_ttl + max(outlive, entry.long_snooze)
-    settled = Entry(*lasting, record_ttl=kept_for, result=result)  # type: ignore[misc]
+    times = {"started": entry.started, "ended": entry.ended}
+    settled = Entry(*lasting, record_ttl=kept_for, result=result, **times)  # type: ignore[misc,arg-type]
     if entry.state is State.COMPLETED and dead_letter is None:
         return settled
-    # A stalled job keeps its run, for a late success, and its body, for an operator's retry.
+    # A stalled job keeps its run, for a late success. A dead letter keeps its body, for an operator's retry.
     stalled = entry.state is State.STALLED
     return settled._replace(
         run=entry.run if stalled else "",
         worker=entry.worker,
-        started=entry.started,
-        body=entry.body if stalled else b"",
+        body=entry.body if stalled or dead_letter is not None else b"",
         seen=entry.seen,
         error=entry.error,
         retrying=retrying,
