@@ -7,14 +7,14 @@ import pytest
 
 from benchmarks.docs import write_section
 from benchmarks.faults import __main__ as command
-from benchmarks.faults import audit, budgets, deploys, storm
-from benchmarks.faults.audit import Audit, Job
-from benchmarks.faults.catalogue import DRILLS
-from benchmarks.faults.drills import OUTAGES
-from benchmarks.faults.rig import STORES, Outcome
-from benchmarks.faults.runs import Run
-from benchmarks.faults.timeline import Fault, Timeline
-from benchmarks.faults.trials import Result
+from tests.support.drills import audit, budgets, deploys, storm
+from tests.support.drills.audit import Audit, Job
+from tests.support.drills.catalogue import DRILLS
+from tests.support.drills.drills import OUTAGES
+from tests.support.drills.rig import STORES, Outcome
+from tests.support.drills.runs import Run
+from tests.support.drills.timeline import Fault, Timeline
+from tests.support.drills.trials import Result
 
 # The other pairs add little, and `python -m benchmarks.faults` has them all.
 PAIRS = [(name, "redis") for name in OUTAGES]

@@ -14,12 +14,13 @@ from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wai
 from threading import Event
 
 from benchmarks.docs import machine, write_section
+from tests.support.drills import storm
+from tests.support.drills.catalogue import DRILLS
+from tests.support.drills.rig import STORES, VARIANTS
+from tests.support.drills.trials import STORM, Column, Result, Trial, perform
 from tests.support.fleet import ROOT
 
-from . import report, storm
-from .catalogue import DRILLS
-from .rig import STORES, VARIANTS
-from .trials import STORM, Column, Result, Trial, perform
+from . import report
 
 COMMAND = "python -m benchmarks.faults"
 #: How many trials may wait beside the busy ones. Each has its servers and workers in memory.

@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections import Counter
 
 from benchmarks.docs import markdown_table
-
-from .catalogue import DRILLS
-from .rig import Outcome
-from .runs import count
-from .trials import STORM, Column, Result, sum_up
+from tests.support.drills.catalogue import DRILLS
+from tests.support.drills.rig import Outcome
+from tests.support.drills.runs import count
+from tests.support.drills.trials import STORM, Column, Result, sum_up
 
 
 def verdict(outcome: Outcome, staged: bool = True) -> str:

@@ -12,9 +12,9 @@ from dramatiq.brokers.redis import RedisBroker
 from dramatiq.results import Results
 from dramatiq.results.backends import RedisBackend
 
-from benchmarks.faults.recipe import Recipe
 from dramatiq_fence import Fence
 from tests.support.app import CONFIG, standard_middleware
+from tests.support.drills.recipe import Recipe
 from tests.support.notes import Notes
 
 

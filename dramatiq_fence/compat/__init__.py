@@ -1,1 +1,1 @@
-"""Every reach into Dramatiq beyond its public hooks. tests/test_dramatiq_facts.py pins what these rely on."""
+"""Every reach into Dramatiq beyond its public hooks. The tests in tests/compat pin what these rely on."""

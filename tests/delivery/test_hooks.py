@@ -10,7 +10,7 @@ from dramatiq.rate_limits.backends import StubBackend
 
 from dramatiq_fence import current_attempt
 from dramatiq_fence.testing import Harness
-from tests.inline.conftest import App
+from tests.links.conftest import App
 
 from .local import drain, working
 

@@ -2,7 +2,7 @@
 
 from dramatiq_fence.ledger.journal import Journal
 from dramatiq_fence.model import rules
-from tests.long_jobs.local import App
+from tests.attempt.local import App
 
 from .local import eventually, working
 

@@ -20,7 +20,7 @@ from .history import Plan
 from .worker import TTL, simulated
 from .world import World
 
-#: For a longer search: FENCE_MODEL_EXAMPLES=5000 pytest tests/model/test_promises.py --timeout=0
+#: For a longer search: FENCE_MODEL_EXAMPLES=5000 pytest tests/simulation/test_promises.py --timeout=0
 EXAMPLES = int(os.environ.get("FENCE_MODEL_EXAMPLES", "0"))
 
 brokers = st.sampled_from(["redis", "rabbitmq"])

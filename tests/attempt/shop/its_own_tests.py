@@ -6,7 +6,7 @@ import pytest
 from django.db import connection, transaction
 
 from dramatiq_fence.testing import Harness
-from tests.long_jobs.local import App
+from tests.attempt.local import App
 
 from .models import Order
 

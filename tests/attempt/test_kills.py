@@ -16,7 +16,7 @@ from tests.support.released import released_code, start_worker
 
 from . import orms
 
-APP = "tests.long_jobs.app"
+APP = "tests.attempt.app"
 DIE, WAIT, DECLINE = ["die"], ["wait"], ["decline"]
 ACTORS = ["long_job", "async_long_job"]
 

@@ -11,8 +11,7 @@ from dramatiq_fence.ledger import side_lanes
 from dramatiq_fence.ledger.batcher import BULKY, REFUSABLE, REFUSALS, Batcher, GaveUp, WriteRefused
 from dramatiq_fence.model.events import Outage
 from dramatiq_fence.stores.base import ABSENT, Write
-
-from .support.notes import wait_until
+from tests.support.notes import wait_until
 
 
 class Session:

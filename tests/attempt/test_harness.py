@@ -132,7 +132,7 @@ def test_a_projects_own_tests_pass_on_pytest_djangos_database(request, database)
         "SHOP_ENGINE": database,
         "SHOP_PORT": str(port),
     }
-    project = ["--ds=tests.long_jobs.shop.settings", "tests/long_jobs/shop/its_own_tests.py"]
+    project = ["--ds=tests.attempt.shop.settings", "tests/attempt/shop/its_own_tests.py"]
     plugins = ["-p", "pytest_django.plugin", "-p", "no:cacheprovider", "-o", "addopts=", "--noconftest"]
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--show-capture=no", *plugins, *project]
     done = subprocess.run(command, env=env, cwd=ROOT, capture_output=True, text=True)

@@ -2,7 +2,7 @@ import os
 
 from tests.support.servers import HOST
 
-INSTALLED_APPS = ["tests.long_jobs.shop"]
+INSTALLED_APPS = ["tests.attempt.shop"]
 DEFAULT_AUTO_FIELD = "django.db.models.AutoField"
 DATABASES = {
     "default": {

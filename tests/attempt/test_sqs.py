@@ -15,7 +15,7 @@ HOUR = 3_600_000
 
 def test_a_snooze_of_an_hour_goes_in_legs_of_at_most_15_minutes(make_fleet, endpoint, redis_url):  # noqa: F811
     broker, sent = {"namespace": uuid.uuid4().hex}, []
-    fleet = make_fleet(endpoint, broker=broker, fence={"store": redis_url}, app="tests.long_jobs.app")
+    fleet = make_fleet(endpoint, broker=broker, fence={"store": redis_url}, app="tests.attempt.app")
 
     def hurry(params, **_):
         """Let the first two delayed copies arrive at once, as if their delays had passed."""

@@ -1,0 +1,1 @@
+"""The fault drills and the storm. The tests run them small, and `make faults` runs them whole."""
