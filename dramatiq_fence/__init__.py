@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from . import stores as _stores
 from .attempt import Attempt, current_attempt
-from .errors import IdempotencyConflict, JobStalled, LeaseLost, StoreError
+from .errors import IdempotencyConflict, JobCancelled, JobStalled, LeaseLost, StoreError
 from .fence import Fence
 from .model.events import Event
 from .model.record import Record
@@ -21,6 +21,7 @@ __all__ = [
     "Event",
     "Fence",
     "IdempotencyConflict",
+    "JobCancelled",
     "JobStalled",
     "LeaseLost",
     "MemoryStore",

@@ -61,6 +61,7 @@ class Attempt:
         self._delivery = delivery
         self._claim = delivery.held
         self._entry = delivery.held.entry
+        self._slot = delivery.held.slot
         self._pid = os.getpid()
         self._saved = delivery.saved
         self._warned = False
@@ -77,7 +78,7 @@ class Attempt:
 
     @property
     def is_last(self) -> bool:
-        """Whether no run would follow if this one were lost. Such a run is never interrupted."""
+        """Whether no run would follow if this one were lost. Such a run is not handed over."""
         return self._entry.last
 
     @property
@@ -91,7 +92,7 @@ class Attempt:
     @property
     def concurrency_token(self) -> int | None:
         """Rises with every grant of the job's concurrency key, and never starts again. None without a key."""
-        return self._claim.slot.token if self._claim.slot else None
+        return self._slot.holder.token if self._slot else None
 
     def check(self) -> None:
         """Raise LeaseLost if the run should stop."""

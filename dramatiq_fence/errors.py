@@ -11,6 +11,10 @@ class JobStalled(Exception):
     """The failure of a job whose last attempt was lost with its worker."""
 
 
+class JobCancelled(Exception):
+    """The failure of a job that somebody cancelled, with `fence.cancel` or the command line."""
+
+
 class IdempotencyConflict(Exception):
     """The failure of a message whose idempotency key is in use with other arguments."""
 

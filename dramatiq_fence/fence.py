@@ -7,6 +7,7 @@ import threading
 from collections.abc import Iterable
 from datetime import timedelta
 from typing import Any, Literal
+from uuid import UUID
 
 import dramatiq
 from dramatiq import Actor, Broker, Message, MessageProxy, Middleware, Worker
@@ -16,7 +17,8 @@ from .compat.actors import stop_event_loop
 from .delivery.installation import Installation
 from .errors import SettingError
 from .lease import renewer
-from .ledger import records
+from .ledger import cancelling, records
+from .ledger.cancelling import Verdict
 from .links.gate import Gate
 from .model import identity, options
 from .model.events import Events, Listener, logger
@@ -94,15 +96,23 @@ class Fence(Middleware):
         """The job's record, or None. Raises StoreError if the store does not answer."""
         with self._lock:
             session = self._settle_on(self._broker or dramatiq.get_broker()).lookups()
-            message: Any = message_or_id
-            message_id = getattr(message, "message_id", message)
-            # A message that a worker has says which job it is. One that was only built leaves that to its id.
-            key = identity.job_key(message) if hasattr(message, "options") else identity.id_key(message_id)
-            if key == identity.id_key(message_id):
-                key, seen = records.find(session, message_id)
-            else:
-                seen = records.Seen.of(session.get(key))
+            message_id, key = _names(message_or_id)
+            key, seen = (key, records.Seen.of(session.get(key))) if key else records.find(session, message_id)
         return public_record(key, seen.entry) if seen.entry else None
+
+    def cancel(self, message_or_id: Message[Any] | MessageProxy | str) -> bool:
+        """Stop a queued, waiting or running job for good. It fails once, with `JobCancelled`.
+
+        Returns False if the job had completed, or failed for good, which stands. For a job that has no record
+        it leaves a marker, which lasts for a week or for `record_ttl` if that is longer. Raises `StoreError`
+        if the store does not answer.
+        """
+        with self._lock:
+            session = self._settle_on(self._broker or dramatiq.get_broker()).lookups()
+            (message_id, key), record_ttl = _names(message_or_id), self._settings.record_ttl
+            if key:
+                return cancelling.cancel_key(session, key, record_ttl) is not Verdict.ENDED
+            return cancelling.cancel_id(session, message_id, record_ttl) is not Verdict.ENDED
 
     def _settle_on(self, broker: Broker) -> Installation:
         with self._lock:
@@ -169,3 +179,14 @@ class Fence(Middleware):
             logger.error(
                 "The Fence was added after the worker had started, so jobs run unfenced. Add it before."
             )
+
+
+def _names(message_or_id: Any) -> tuple[object, str]:
+    """The message id, and the job's key if the message has one of its own, as one that a worker has may."""
+    message_id = getattr(message_or_id, "message_id", message_or_id)
+    if not isinstance(message_id, str | int | UUID) or message_id == "":
+        raise TypeError(
+            "A job is named by its Message or its message id. For a pipeline or group, name each job."
+        )
+    key = identity.job_key(message_or_id) if hasattr(message_or_id, "options") else ""
+    return message_id, "" if key == identity.id_key(message_id) else key

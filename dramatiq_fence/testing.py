@@ -81,6 +81,9 @@ class _InlineBatcher:
 
     post = swap
 
+    def begin_swap(self, write: Write) -> Callable[[KeepWaiting], Swapped]:
+        return functools.partial(self.swap, write)
+
     def close(self) -> None:
         self.dead = True
 
@@ -234,7 +237,7 @@ class Harness:
         if not self._crashed:
             chain.lease.renew()
         if self._crashed or (
-            returned and (claim.guard.stopping or not (claim.covered or claim.guard.spared))
+            returned and (claim.guard.stopping or not (claim.covered or claim.outlives_lease))
         ):
             claim.guard.hit, delivery.ending = True, None
             return Phase.STALE
@@ -274,7 +277,7 @@ class Harness:
         assert self._chain
         self._now += self._chain.lease.ttl / 1000
         self._chain.lease.note_loss("unreachable")
-        if delivery.held.guard.spared:
+        if delivery.held.outlives_lease:
             delivery.emit("last_attempt_spared")
         elif delivery.held.guard.place is Place.INSIDE:
             delivery.held.guard.stopping = Stop.LEASE_LOST

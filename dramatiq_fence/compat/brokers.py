@@ -151,6 +151,11 @@ def namespace(broker: Any, given: str | None) -> str:
     return quoted if len(quoted) <= 64 else fingerprint(name)
 
 
+def can_send_unseen(broker: Broker, message: Message[Any]) -> bool:
+    """Whether enqueueing declares no queue. A worker would go on to consume that, without its actors."""
+    return is_redis(broker) or message.queue_name in broker.get_declared_queues()
+
+
 def limits_delays(broker: Broker) -> bool:
     return ("dramatiq_sqs", "SQSBroker") in lineage(broker)
 

@@ -15,6 +15,7 @@ from dramatiq import Broker, Consumer, MessageProxy, Worker
 from dramatiq.errors import ConnectionClosed
 
 from ..model.events import logger
+from ..model.identity import FALLBACK
 from . import brokers, draining, row_consumers
 from .acks import Acks
 from .fetched import fetched_key
@@ -139,6 +140,8 @@ class _Consumer(Consumer):
                 _reach(self.inner.ack, message)
                 return None
             self._consumers.in_hand[id(message)] = message, self
+        elif message is not None and self.acks and FALLBACK in message.options:
+            self.acks.make_room(message)  # Or a long line would keep all other delayed messages unfetched.
         return message
 
     def _drain(self, thread: Any) -> None:

@@ -10,6 +10,7 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+from dramatiq import Message
 from dramatiq.common import dq_name
 
 from .brokers import is_redis
@@ -23,6 +24,9 @@ for _, id in ipairs(ids) do
   redis.call("SREM", KEYS[1], id)
 end
 return #ids
+"""
+MOVE_TO_HEAD = """
+if redis.call("LREM", KEYS[1], -1, ARGV[1]) > 0 then redis.call("LPUSH", KEYS[1], ARGV[1]) end
 """
 
 
@@ -59,3 +63,10 @@ def put_back(broker: Any, owner: Mapping[str, Any]) -> int:
         while count := broker.client.eval(PUT_BACK, len(keys), *keys, PER_CALL):
             total += count
     return total
+
+
+def move_to_head(broker: Any, message: Message[Any]) -> None:
+    """Have a message that was just enqueued on Redis be fetched next. It has queued once already."""
+    if is_redis(broker):
+        queue = f"{broker.namespace}:{message.queue_name}"
+        broker.client.eval(MOVE_TO_HEAD, 1, queue, message.options["redis_message_id"])

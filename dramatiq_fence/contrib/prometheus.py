@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, NamedTuple
 from ..model.events import LEVELS, Event, logger
 
 if TYPE_CHECKING:
-    from prometheus_client import CollectorRegistry, Counter, Histogram
+    from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 #: The reasons that get a series of their own. Any other counts as "", so that no series starts above zero.
 REASONS = {
     "job_already_completed": ("idempotency-key",),
-    "job_deferred": ("held", "idempotency-key", "kept-apart"),
+    "job_deferred": ("concurrency-key", "held", "idempotency-key", "kept-apart"),
     "job_lost_lock_record_rejected": (
         "failed",
         "id-mismatch",
@@ -37,10 +37,11 @@ NOT_EXPORTED = (
 class _Metrics(NamedTuple):
     events: Counter
     renewals: Histogram
+    waiters: Gauge
 
 
 class PrometheusListener:
-    """Counts every event and times lease renewals, for Dramatiq's exporter.
+    """Counts every event, times lease renewals and gauges waiting jobs, for Dramatiq's exporter.
 
     Parameters:
       registry: That of a single-process exporter of your own, to use in place of Dramatiq's.
@@ -62,6 +63,9 @@ class PrometheusListener:
     def observe_renewal(self, milliseconds: float) -> None:
         self._declared().renewals.observe(milliseconds)
 
+    def observe_waiters(self, jobs: int) -> None:
+        self._declared().waiters.set(jobs)
+
     def _declared(self) -> _Metrics:
         with self._lock:
             self._metrics = self._metrics or _declare(self._registry)
@@ -71,7 +75,7 @@ class PrometheusListener:
 def _declare(registry: CollectorRegistry | None) -> _Metrics:
     # prometheus_client chooses on import whether processes share values, and Dramatiq tells it to only once
     # the application is loaded. So this waits for the worker's first lease, which comes before its first job.
-    from prometheus_client import Counter, Histogram, values
+    from prometheus_client import Counter, Gauge, Histogram, values
 
     if registry is None and values.ValueClass is values.MutexValue:
         logger.warning(NOT_EXPORTED)
@@ -87,4 +91,10 @@ def _declare(registry: CollectorRegistry | None) -> _Metrics:
         buckets=BUCKETS,
         registry=registry,
     )
-    return _Metrics(events, renewals)
+    waiters = Gauge(
+        "dramatiq_fence_waiting_jobs",
+        "The jobs that wait for a concurrency key, in the whole fleet.",
+        multiprocess_mode="mostrecent",
+        registry=registry,
+    )
+    return _Metrics(events, renewals, waiters)

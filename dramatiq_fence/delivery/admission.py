@@ -18,6 +18,7 @@ from ..ledger.waiting import WaitPolicy
 from ..model import rules
 from ..model.record import Entry, State
 from ..model.rules import Action, Decision
+from . import aliases
 from .delivery import Delivery
 
 #: The deferral of a job that could run, but not in this process, which has another job that stalled.
@@ -52,19 +53,21 @@ class Admission:
 
         def rule(seen: Seen) -> Entry | None:
             nonlocal decision, found, term
-            term, found = self._live_term(), seen.entry
+            term, found = self._live_term(waits), seen.entry
             decision = self._decide(delivery, seen, self._claimant(delivery, term))
             return decision.entry
 
-        new_claim = partial(Claim, self._ledger, self._lease, self._waits, delivery.job.key, delivery.id)
+        waits = self._waits_for(delivery)
+        new_claim = partial(Claim, self._ledger, self._lease, waits, delivery.job.key, delivery.id)
         try:
             # Once per lease: the store may have come back empty, and then a claim would meet no record.
-            if (live := self._live_term()) is not self._journal_sent_under:
-                self._journal.await_sending(self._waits.for_store)
+            if (live := self._live_term(waits)) is not self._journal_sent_under:
+                self._journal.await_sending(waits.for_store)
                 self._journal_sent_under = live
-            applied, seen = self._ledger.update(delivery.job.key, NOTHING, rule, self._waits.for_store)
+            aliases.offer(self._ledger, delivery)
+            applied, seen = self._ledger.update(delivery.job.key, NOTHING, rule, waits.for_store)
         except GaveUp:
-            if not self._waits.runs_without_store:
+            if not waits.runs_without_store:
                 raise
             # A fault counts as no record. If a claim was sent it may stand, and the outcome has to follow it.
             me = self._claimant(delivery, Term("unfenced"))
@@ -77,13 +80,16 @@ class Admission:
             return decision, None
         if applied and decision.action is not Action.DEAD_LETTER:
             delivery.claim = new_claim(seen, term)
-            self._ledger.alias(delivery.job, max(delivery.policy.record_ttl, brokers.WEEK))
         return decision, found
 
-    def _live_term(self) -> Term:
+    def _waits_for(self, delivery: Delivery) -> WaitPolicy:
+        """Without the store, nothing would keep a job within the limit of its concurrency key."""
+        return self._waits.patient() if delivery.demand else self._waits
+
+    def _live_term(self, waits: WaitPolicy) -> Term:
         waited = 0.0
         while not (term := self._lease.live_term()):
-            if not self._waits.for_store(waited):
+            if not waits.for_store(waited):
                 raise GaveUp("there is no live lease")
             time.sleep(TICK / 5)  # Not on the lease's condition: an interrupt could leave that locked.
             waited += TICK / 5
@@ -95,12 +101,13 @@ class Admission:
 
     def _decide(self, delivery: Delivery, seen: Seen, me: rules.Claimant) -> Decision:
         entry, job, message = seen.entry, delivery.job, delivery.message
+        keep_waiting = self._waits_for(delivery).for_store
         if entry is None:
             fresh = rules.decide(None, job, delivery.policy, me)
             if not seen.unreadable:
                 return fresh
             # It may be a later release's, and running.
-            running = seen.lease and self._ledger.is_live(seen.lease, self._waits.for_store)
+            running = seen.lease and self._ledger.is_live(seen.lease, keep_waiting)
             return (Decision(Action.DEFER) if running else fresh)._replace(rejected="unreadable")
 
         if self._consumers.is_orphaned(message):
@@ -110,13 +117,13 @@ class Admission:
         listed = bool(entry.dead_letters) and brokers.in_dead_letters(broker, message, entry.seen)
         decision = decide(in_dead_letters=listed)
         held = decision.action is Action.DEFER and not decision.rejected
-        if held and self._lookout.takeover_delay(entry, self._waits.for_store) <= 0:
+        if held and self._lookout.takeover_delay(entry, keep_waiting) <= 0:
             decision = decide(holder_gone=True)
         if not (after := decision.entry):
             return decision
         if entry.state is State.RUNNING:
             # The run may have left its outcome on this host. Our write then meets it, and we decide again.
-            self._journal.await_sending(self._waits.for_store, only=job.key)
+            self._journal.await_sending(keep_waiting, only=job.key)
         if decision.action is not Action.RUN or not after.stalls:
             return decision
         admitted = self._watchdog.admit(me.id, last=after.last, suspect=rules.is_suspect(after))

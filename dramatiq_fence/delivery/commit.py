@@ -101,6 +101,8 @@ class Commit:
         done = claim.entry._replace(state=State.COMPLETED, result=result, ended=wall_clock())
 
         def rule(entry: Entry) -> Entry | None:
+            if rules.is_cancelled(entry):
+                return None
             if changed or self.sends:
                 progressed = entry.progressed or changed
                 entry = entry._replace(steps=entry.steps or claim.prefix, progressed=progressed)

@@ -13,12 +13,14 @@ from dramatiq import Actor, Message, MessageProxy
 from ..compat import brokers, hooks
 from ..errors import SettingError
 from ..lease.claim import Claim
-from ..ledger.batcher import GaveUp
+from ..lease.slots import Arrival
+from ..ledger.batcher import GaveUp, KeepWaiting
 from ..model import identity, options, rules
 from ..model.ending import Ending
 from ..model.events import logger
+from ..model.line import Demand
 from ..model.record import Entry
-from ..stores.base import LEASE_ID_LENGTH
+from ..stores.base import LEASE_ID_LENGTH, Swapped
 from .installation import Installation
 from .phases import NEXT, CutShort, Phase, after_error
 from .saved import Saved
@@ -44,6 +46,12 @@ class Delivery:
     #: What `current_attempt` has returned for it.
     attempt: Any = None
     idempotency_key = ""
+    #: Its concurrency key and limit, and what it has got in that key's line.
+    demand: Demand | None = None
+    arrival: Arrival | None = None
+    #: Until when its record may be settled without a new write of its alias.
+    alias_lasts = 0
+    alias_reply: Callable[[KeepWaiting], Swapped] | None = None
     #: The milliseconds for which the actor has asked to sleep, if it has.
     snooze: int | None = None
 
@@ -70,11 +78,17 @@ class Delivery:
 
         #: An error that fails the job without running it.
         self.refusal: Exception | None = chosen.get("refusal")
-        if option := chosen.get("idempotency_key"):
-            try:
-                self.idempotency_key = options.idempotency_key(option, plain.args, plain.kwargs)
-            except SettingError as error:
-                self.refusal = error
+        try:
+            if option := chosen.get("idempotency_key"):
+                self.idempotency_key = options.key_for("idempotency_key", option, plain.args, plain.kwargs)
+            if (option := chosen.get("concurrency_key")) and (
+                name := options.key_for("concurrency_key", option, plain.args, plain.kwargs)
+            ):
+                self.demand = Demand(
+                    identity.concurrency_pointer(name), name, chosen.get("concurrency_limit", 1)
+                )
+        except SettingError as error:
+            self.refusal = error
         settings = installation.settings
         self.drain_timeout: float = chosen.get("drain_timeout", settings.drain_timeout)
         self.progress_timeout: float = chosen.get("progress_timeout", settings.progress_timeout)
@@ -84,6 +98,7 @@ class Delivery:
             chosen.get("record_ttl", settings.record_ttl),
             settings.clock_tolerance,
             identity.pointer_key(actor.actor_name, self.idempotency_key),
+            self.demand.pointer if self.demand else "",
         )
 
     def advance(self, until: Phase) -> None:
@@ -119,6 +134,11 @@ class Delivery:
         """What the job keeps beside its record. The first to ask for it is the job's own thread."""
         self._saved = self._saved or Saved(self.held)
         return self._saved
+
+    @property
+    def is_dead_letter(self) -> bool:
+        """Whether its message goes to the dead-letter queue. A cancelled job fails without a letter."""
+        return self.message.failed and not rules.ended_by_cancel(self.held.entry)
 
     def as_delivered(self) -> Message[Any]:
         """The message before any hook or actor changed it, unless it is too large to have been kept."""

@@ -54,7 +54,7 @@ def without_held_key(delivery: Delivery, message: Message[Any]) -> Message[Any]:
     if option is None:
         option = delivery.actor.options.get("idempotency_key")
     with suppress(SettingError):  # It is refused when it arrives.
-        key = options.idempotency_key(option, message.args, message.kwargs)
+        key = options.key_for("idempotency_key", option, message.args, message.kwargs)
         if identity.pointer_key(message.actor_name, key) == ours:
             return message.copy(options={"idempotency_key": False, identity.DROPPED_KEY: ours})
     return message

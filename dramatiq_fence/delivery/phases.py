@@ -12,6 +12,8 @@ class Phase(IntEnum):
     RECEIVED = auto()
     #: The job's record is this delivery's.
     CLAIMED = auto()
+    #: Its concurrency key has no room for it.
+    IN_LINE = auto()
     #: Nothing holds the job back, and the other middleware hear of it.
     ADMITTED = auto()
     #: The actor is about to be called, or is being called.
@@ -46,7 +48,8 @@ class Phase(IntEnum):
 #: The ways on. A stage that raises an error leads where `after_error` says instead.
 NEXT = {
     Phase.RECEIVED: {Phase.CLAIMED, Phase.RETURNING, Phase.DROPPED, Phase.REJECTED},
-    Phase.CLAIMED: {Phase.ADMITTED, Phase.RETURNING},
+    Phase.CLAIMED: {Phase.ADMITTED, Phase.IN_LINE, Phase.RETURNING},
+    Phase.IN_LINE: {Phase.DROPPED, Phase.RETURNING},
     Phase.ADMITTED: {Phase.RUNNING},
     Phase.RUNNING: {Phase.ENDED, Phase.SNOOZED, Phase.STALE, Phase.STUCK},
     Phase.ENDED: {Phase.RECORDED, Phase.STALE},
@@ -68,7 +71,7 @@ def after_error(phase: Phase, *, gave_up: bool) -> Phase:
     """Where a stage's error leads. None leads to an ack, unless another copy is on the broker first."""
     if Phase.ADMITTED <= phase <= Phase.RECORDED:  # The other middleware are owed an end.
         return Phase.ABANDONED if gave_up else Phase.STALE
-    if not gave_up and phase in (Phase.RECEIVED, Phase.CLAIMED, Phase.FOLLOWED_UP):
+    if not gave_up and phase in (Phase.RECEIVED, Phase.CLAIMED, Phase.IN_LINE, Phase.FOLLOWED_UP):
         return Phase.RETURNING
     return Phase.CLOSED if phase is Phase.LEFT else Phase.LEFT
 

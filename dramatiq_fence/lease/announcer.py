@@ -25,6 +25,9 @@ class Announcer:
     def renewed(self, milliseconds: float) -> None:
         self._tell(partial(self._events.renewed, milliseconds))
 
+    def waiting(self, jobs: int) -> None:
+        self._tell(partial(self._events.waiting, jobs))
+
     def start(self) -> None:
         self._tell = self._news.put
         in_thread(self._run, "events")

@@ -6,16 +6,16 @@ import threading
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 from ..ledger.batcher import TICK, GaveUp, KeepWaiting
 from ..ledger.records import Ledger, Seen
 from ..ledger.waiting import WaitPolicy
 from ..model import labels, rules
-from ..model.record import Entry
+from ..model.record import FINISHED, Entry
 from .guard import Guard, Stop
 from .lease import Lease, Term
 from .pace import Pace
+from .slots import Slot
 
 Rule = Callable[[Entry], Entry | None]
 
@@ -26,7 +26,8 @@ class Claim:
     The job's own thread, its steps and the watchdog may all write at once: each write is a compare-and-set.
     """
 
-    slot: Any = None
+    #: Its slot at its concurrency key, from the grant until the run has left the actor.
+    slot: Slot | None = None
 
     def __init__(
         self, ledger: Ledger, lease: Lease, waits: WaitPolicy, key: str, delivery: str, seen: Seen, term: Term
@@ -39,7 +40,9 @@ class Claim:
         self.granted = self.entry = seen.entry
         #: The term that the store is known to hold the record under.
         self.term = term
-        self.guard = Guard(spared=self.entry.last or self.entry.run != delivery)
+        self.guard = Guard(
+            spared=self.entry.last or self.entry.run != delivery, has_key=bool(self.entry.concurrency_pointer)
+        )
         self.pace = Pace(lease.clock)
         #: With on_store_error="run": it goes on without the store, on its own copy of the record.
         self.offline = False
@@ -59,6 +62,16 @@ class Claim:
     @property
     def covered(self) -> bool:
         return self.lease.covers(self.term)
+
+    @property
+    def outlives_lease(self) -> bool:
+        """Whether the run goes on without a lease, as nothing could overlap it."""
+        return self.guard.spared and not self.guard.has_key
+
+    @property
+    def is_cancelled(self) -> bool:
+        """Whether the job is known to be cancelled, and is still to be ended."""
+        return rules.is_cancelled(self.entry) and self.entry.state not in FINISHED
 
     def _current(self, seen: Seen) -> Entry | None:
         if seen.entry:
@@ -141,9 +154,9 @@ class Claim:
     def check(self) -> None:
         """Raise LeaseLost if the run should stop. After a freeze, re-adopting gets a quick try first."""
         self.pace.mark()
-        if self.guard.stopping > Stop.LEASE_LOST:
+        if self.guard.stopping > Stop.LEASE_LOST or self.is_cancelled:
             raise self.guard.interrupt()
-        if self.guard.spared:
+        if self.outlives_lease:
             return
         for _ in range(10):
             if self.covered or self.lost or self.guard.stopping or not self.lease.quick_try:

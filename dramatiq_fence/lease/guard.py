@@ -1,4 +1,4 @@
-"""Interrupting a run: only inside the actor and, unless it is hung, not in a step or on a last attempt."""
+"""Interrupting a run: only inside the actor and, as a rule, not in a step or on a last attempt."""
 
 from __future__ import annotations
 
@@ -39,12 +39,16 @@ class Stop(IntEnum):
     NO = 0
     LEASE_LOST = 1
     HAND_OVER = 2
-    HUNG = 3
+    NO_SLOT = 3
+    HUNG = 4
+    CANCELLED = 5
 
 
 WHY = {
     Stop.LEASE_LOST: "the lease was lost, and another worker may take this job over",
     Stop.HAND_OVER: "this worker is stopping, and hands the job over to another",
+    Stop.NO_SLOT: "the store has forgotten this run's slot, and other jobs have its concurrency key now",
+    Stop.CANCELLED: "the job was cancelled",
     Stop.HUNG: "the run has gone without progress for longer than its progress_timeout",
 }
 
@@ -61,9 +65,10 @@ class Guard:
     _sent = False
     _target: interrupts.Target | None = None
 
-    def __init__(self, spared: bool) -> None:
-        #: No other run can overlap this one.
+    def __init__(self, spared: bool, has_key: bool = False) -> None:
+        #: No other run of its job can overlap this one. One of another job with its concurrency key can.
         self.spared = spared
+        self.has_key = has_key
         self.ending = Ending()
         # Leaving the actor takes the lock too, so no interrupt can be sent after a run has left.
         self._lock = threading.Lock()
@@ -76,9 +81,9 @@ class Guard:
         return self.place is Place.INSIDE or (self.place is Place.RAISED and bool(self._shields))
 
     def stop(self, why: Stop = Stop.LEASE_LOST, *, even_in_a_step: bool = False) -> None:
-        """Raise LeaseLost in the run. A spared run is stopped only for hanging, which it asked for."""
+        """Raise LeaseLost in the run. A spared run is stopped only if its job, or a person, asked for it."""
         with self._lock:
-            if why is Stop.HUNG or not self.spared:
+            if not self.spared or why > Stop.HAND_OVER or (why is Stop.LEASE_LOST and self.has_key):
                 # What the run has been interrupted for stands.
                 self.stopping = self.stopping if self.hit and self.stopping else max(self.stopping, why)
                 self._send(even_in_a_step)
@@ -94,8 +99,10 @@ class Guard:
     def spare(self) -> None:
         """The job has completed, so no other run can follow this one."""
         with self._lock:
-            self.spared, self.stopping = True, Stop.NO
-            self._withdraw()
+            self.spared = True
+            if not (self.has_key and self.stopping in (Stop.LEASE_LOST, Stop.NO_SLOT)):
+                self.stopping = Stop.NO
+                self._withdraw()
 
     def interrupt(self) -> LeaseLost:
         """The exception with which the run stops itself."""

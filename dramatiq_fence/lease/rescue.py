@@ -21,6 +21,7 @@ from ..model.watch import Absence, Sighting, read_owner
 from .lease import Lease
 from .lookout import Lookout
 from .sender import Sender
+from .slots import Slots
 
 #: The fewest milliseconds of silence at the broker after which a worker's fetched messages are put back.
 LEAST_SILENCE = 5000
@@ -36,6 +37,7 @@ class Rescuer:
         lookout: Lookout,
         journal: Journal,
         sender: Sender,
+        slots: Slots,
         events: Events,
         broker: Broker,
     ) -> None:
@@ -44,6 +46,7 @@ class Rescuer:
         self._lookout = lookout
         self._journal = journal
         self._sender = sender
+        self._slots = slots
         self._events = events
         self._broker = broker
         self._closed = threading.Event()
@@ -54,6 +57,7 @@ class Rescuer:
     def scan(self) -> float:
         """Rescue what is due from leases that are dead by the clock. Returns the milliseconds to pause."""
         self._journal.send_on(self._until_closed)
+        self._slots.tend(self._until_closed)
         sighting, until_next_look = self._lookout.look(self._until_closed)
         due, self._due = self._due, {}
         for absence in sighting.absences:
@@ -121,7 +125,8 @@ class Rescuer:
     def _rescue(self, key: str, seen: Seen, keep_waiting: KeepWaiting, *, proven: bool = False) -> bool:
         """Enqueue one job again. False if it stays under its lease, for another rescuer or for the broker."""
         holder, message = seen.lease, self._message(seen.entry)
-        if not (message or proven):
+        keyed = seen.entry if seen.entry and seen.entry.concurrency_pointer else None
+        if not (message or proven or (keyed and not keyed.queued)):
             return False
         self._journal.send_on(keep_waiting, only=key)
 
@@ -129,12 +134,15 @@ class Rescuer:
             if not seen.entry or seen.lease != holder:
                 return None
             if not message:
-                return seen.entry._replace(queued=True)  # The broker's own copy need not wait for the lease.
+                return rules.release(seen.entry)  # The broker's own copy need not wait for the lease.
             term = self._lease.live_term()
             return rules.rescue(seen.entry, term.id, self._lease.ttl) if term else None
 
         won, seen = self._ledger.update(key, seen, rule, keep_waiting)
         entry = seen.entry
+        if keyed and entry and not rules.keeps_slot(entry, keyed.run):
+            # In the dead run's name, so that the calls which it made and may not have sent go out too.
+            self._slots.free(keyed.concurrency_pointer, key, keyed.run, keep_waiting)
         # A reply may have been lost and the record changed again. Left under our lease, it needs its copy.
         if message and entry and (won or (entry.queued and seen.lease == self._lease.term.id)):
             self._sender.send_copy(message, keep_waiting)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, TypeVar
 
@@ -51,12 +51,16 @@ class Sender:
                 raise GaveUp("the broker did not answer")
 
     def send_copy(
-        self, message: Message[Any], keep_waiting: KeepWaiting, *, deferrals: int = 0, delay: int = 0
+        self,
+        message: Message[Any],
+        keep_waiting: KeepWaiting,
+        marks: Mapping[str, object] = {},
+        delay: int = 0,
     ) -> None:
         """Enqueue the same job again. Its last copy may be acked next, so no error is a reason to stop."""
-        copy = message.copy(options={identity.DEFERRALS: deferrals})
+        copy = identity.copy_of_ours(message, marks)
         self.insist(partial(self.send_once, copy, delay or None), keep_waiting)
 
-    def send_once(self, message: Message[Any], delay: int | None) -> None:
+    def send_once(self, message: Message[Any], delay: int | None) -> Message[Any]:
         # A nonce per try: one whose reply was lost leaves a twin, which must not pass for a resend.
-        self._enqueue(identity.with_nonce(message), delay=delay)
+        return self._enqueue(identity.with_nonce(message), delay=delay)

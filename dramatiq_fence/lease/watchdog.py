@@ -16,8 +16,9 @@ from ..compat.threads import Spawn
 from ..ledger.batcher import GaveUp
 from ..model.events import logger
 from .claim import Claim
-from .guard import Place
+from .guard import Place, Stop
 from .lease import Lease
+from .slots import Slots
 
 
 @dataclass
@@ -30,7 +31,8 @@ class _Watch:
 class Watchdog:
     """Stops and re-adopts the runs that it is told to watch."""
 
-    def __init__(self, lease: Lease, announce: Callable[..., None], spawn: Spawn) -> None:
+    def __init__(self, lease: Lease, slots: Slots, announce: Callable[..., None], spawn: Spawn) -> None:
+        self._slots = slots
         self._lease = lease
         self._announce = announce
         self._spawn = spawn
@@ -64,6 +66,9 @@ class Watchdog:
             claim.closed = True
             self._claims.pop(claim, None)
 
+    def claims(self) -> list[Claim]:
+        return list(self._claims)
+
     def wake(self) -> None:
         self._wake.set()
 
@@ -78,20 +83,28 @@ class Watchdog:
         for claim, watch in list(self._claims.items()):
             term = claim.lease.live_term()
             adoptable = not (watch.adopting or claim.closed or claim.offline or claim.lost)
-            if term and claim.term is not term and adoptable:
+            slot = claim.slot
+            if term and adoptable and (claim.term is not term or (slot and slot.term is not term)):
                 watch.adopting = True
                 try:
                     self._spawn(partial(self._adopt, claim, watch))
                 except RuntimeError:  # No thread is to be had now.
                     watch.adopting = False
             safe = claim.covered and not claim.lost
-            if safe:
+            if claim.is_cancelled:
+                claim.guard.stop(Stop.CANCELLED, even_in_a_step=True)
+            elif safe:
                 claim.guard.resume()
             elif claim.lost or not lenient:
                 claim.guard.stop()
             if safe and not claim.term.expired:
                 watch.reported = False
-            elif claim.entry.last and claim.guard.place is Place.INSIDE and not watch.reported:
+            elif (
+                claim.entry.last
+                and claim.outlives_lease
+                and claim.guard.place is Place.INSIDE
+                and not watch.reported
+            ):
                 watch.reported = True
                 self._announce("last_attempt_spared", **watch.about)
         if not self._lease.live_term():
@@ -101,9 +114,18 @@ class Watchdog:
         try:
             with suppress(GaveUp):
                 claim.adopt(lambda _: not claim.closed)
+                self._regain_slot(claim)
         finally:
             watch.adopting = False
         self.wake()
+
+    def _regain_slot(self, claim: Claim) -> None:
+        """A store that has lost the lease may have lost the line too."""
+        if (slot := claim.slot) and not claim.lost:
+            if not self._slots.regain(slot, claim.term, lambda _: not self._closed):
+                claim.guard.stop(Stop.NO_SLOT)
+            if not claim.slot:  # The run gave it up meanwhile, and that write may have come before ours.
+                self._slots.free(slot.pointer, claim.key, claim.id, lambda _: not self._closed)
 
     def run(self) -> None:
         while not self._closed:

@@ -115,6 +115,11 @@ class Batcher:
         self._ring()
         return ticket
 
+    def begin_swap(self, write: Write) -> Callable[[KeepWaiting], Swapped]:
+        """Have a write go with the caller's next call. What this returns waits for its reply."""
+        self._waiting.append(ticket := Ticket(write))
+        return partial(self._await, ticket)
+
     def close(self) -> None:
         self._closed.set()
         self._ring()
@@ -125,6 +130,9 @@ class Batcher:
 
     def _wait(self, ticket: Ticket, keep_waiting: KeepWaiting) -> Any:
         self._waiting.append(ticket)
+        return self._await(ticket, keep_waiting)
+
+    def _await(self, ticket: Ticket, keep_waiting: KeepWaiting) -> Any:
         started = time.monotonic()
         try:
             self._ring()

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 from ..model import record
 from ..model.events import logger
-from ..model.identity import Job, alias_key, id_key, random_hex
+from ..model.identity import alias_key, id_key, random_hex
 from ..model.outcome import NOT_KEPT
 from ..model.record import Entry, Pointer
-from ..stores.base import ABSENT, ANY, VERSION_LENGTH, Row, Session, Write
+from ..stores.base import ABSENT, VERSION_LENGTH, Row, Session, Swapped, Write
 from .batcher import TICK, Batcher, GaveUp, KeepWaiting, WriteRefused
 
 
@@ -84,6 +84,12 @@ class Ledger:
     def read(self, key: str, keep_waiting: KeepWaiting) -> Seen:
         return Seen.of(self.call(lambda session: session.get(key), keep_waiting))
 
+    def post(self, write: Write) -> None:
+        self._batcher.post(write)
+
+    def begin_swap(self, write: Write) -> Callable[[KeepWaiting], Swapped]:
+        return self._batcher.begin_swap(write)
+
     def is_live(self, lease: str, keep_waiting: KeepWaiting) -> bool:
         return (self.call(lambda session: session.lease_left(lease), keep_waiting) or 0) > 0
 
@@ -122,11 +128,6 @@ class Ledger:
         self, key: str, seen: Seen, pointer: Pointer, keep: int | None, keep_waiting: KeepWaiting
     ) -> bool:
         return self._batcher.swap(pointer_write(key, seen.version, pointer, keep), keep_waiting) is True
-
-    def alias(self, job: Job, keep: int) -> None:
-        """Let people find a job by its message id, where that is not its key. No decision depends on it."""
-        if job.key != job.message_id and job.key != id_key(job.message_id):
-            self._batcher.post(pointer_write(alias_key(job.message_id), ANY, Pointer(job.key), keep))
 
     def keep_up(self, closed: threading.Event, interval: float) -> None:
         """Warn of store settings that can lose records, then prune every `interval` seconds until closed."""

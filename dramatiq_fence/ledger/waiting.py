@@ -21,6 +21,10 @@ class WaitPolicy:
         self._outage = outage
         self._call_timeout = call_timeout
 
+    def patient(self) -> WaitPolicy:
+        """The policy for jobs that never run without the store."""
+        return _Patient(self)
+
     def until_shutdown(self, waited: float) -> bool:
         return not self.stopping or waited < WAIT_AT_SHUTDOWN
 
@@ -38,3 +42,12 @@ class WaitPolicy:
         except GaveUp:
             if not self.runs_without_store:
                 raise
+
+
+class _Patient(WaitPolicy):
+    def __init__(self, policy: WaitPolicy) -> None:
+        self.runs_without_store = False
+        self._policy = policy
+
+    def until_shutdown(self, waited: float) -> bool:
+        return self._policy.until_shutdown(waited)

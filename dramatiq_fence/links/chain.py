@@ -15,25 +15,28 @@ from dramatiq.middleware import Interrupt
 from ..compat import brokers, fetched
 from ..compat.consumers import Consumers
 from ..compat.threads import Spawn, family, in_thread
+from ..delivery import concurrency, sleeping
 from ..delivery.admission import Admission
 from ..delivery.delivery import Delivery
 from ..delivery.follow_ups import WAIT_FOR_UNKNOWN, FollowUps
 from ..delivery.installation import Installation
 from ..delivery.phases import CutShort, Phase
 from ..delivery.sends import enqueue_pending
-from ..delivery.snoozing import put_to_sleep
 from ..lease.announcer import Announcer
 from ..lease.guard import Place
+from ..lease.inbox import Inbox
 from ..lease.lease import Lease, call_timeout, retry_pause, steady_clock
 from ..lease.lookout import Lookout
 from ..lease.presence import Presence
 from ..lease.renewer import Renewer
 from ..lease.rescue import Rescuer
 from ..lease.sender import Enqueue, Sender
+from ..lease.slots import Slots
 from ..lease.watchdog import Watchdog
 from ..lease.witness import Witness
 from ..ledger.batcher import Batcher, GaveUp
 from ..ledger.journal import Journal
+from ..ledger.lines import Lines
 from ..ledger.records import Ledger
 from ..ledger.waiting import WaitPolicy
 from ..model import identity, rules
@@ -94,9 +97,14 @@ class Chain:
         lease = self.lease = new_lease(ttl)
         lease.owner |= fetched.name_of(installation.broker)
         sender = self._sender = Sender(partial(consumers.rows.enqueue, plain.enqueue, None), retry_pause(ttl))
-        watchdog = self.watchdog = Watchdog(lease, announce, spawn)
+        lines = Lines(self.batcher, clock)
+        slots = self._slots = Slots(lines, ledger, lease, sender, installation.broker, announce.waiting)
+        watchdog = self.watchdog = Watchdog(lease, slots, announce, spawn)
+        self.inbox = Inbox(ledger, watchdog.claims, ttl)
         lookout = Lookout(ledger, lease, outage)
-        rescuer = self.rescuer = Rescuer(ledger, lease, lookout, journal, sender, events, installation.broker)
+        rescuer = self.rescuer = Rescuer(
+            ledger, lease, lookout, journal, sender, slots, events, installation.broker
+        )
         presence = Presence(folder, namespace)
         witness = Witness(presence, lease, rescuer, waits, events, consumers.stop_fetching)
         admission = Admission(ledger, journal, lease, watchdog, lookout, consumers, waits)
@@ -104,7 +112,7 @@ class Chain:
         self.lease_renewal = LeaseRenewal(
             lease, new_lease, watchdog, rescuer, presence, witness, journal, announce
         )
-        self._record_check = RecordCheck(admission, journal)
+        self._record_check = RecordCheck(admission, journal, slots)
         self._stall_suppression = StallSuppression(self._tell_of_skip, sender, journal, waits)
         self.stages: dict[Phase, Callable[[Delivery], Phase]] = {
             # The way of a job that runs.
@@ -113,15 +121,16 @@ class Chain:
             Phase.ADMITTED: self._call_before_hooks,
             Phase.RUNNING: self._call_actor,
             Phase.ENDED: self._record_check.record,
-            Phase.RECORDED: self._call_after_hooks,
+            Phase.RECORDED: self._without_slot(self._call_after_hooks),
             Phase.FOLLOWED_UP: self._settle,
             Phase.SETTLED: self._acknowledge,
             # The ways out.
             Phase.STALE: self._stall_suppression.silence,
-            Phase.SNOOZED: partial(put_to_sleep, self._tell_of_skip, sender),
-            Phase.STUCK: self._stall_suppression.set_aside,
+            Phase.IN_LINE: partial(sleeping.wait_in_line, sender, slots.patience),
+            Phase.SNOOZED: self._without_slot(partial(sleeping.snooze, self._tell_of_skip, sender)),
+            Phase.STUCK: self._without_slot(self._stall_suppression.set_aside),
             Phase.ABANDONED: self._stall_suppression.abandon,
-            Phase.RETURNING: self._stall_suppression.put_back,
+            Phase.RETURNING: self._without_slot(self._stall_suppression.put_back),
             Phase.DROPPED: partial(self._reply, dead=False),
             Phase.REJECTED: partial(self._reply, dead=True),
             Phase.LEFT: self._leave,
@@ -134,13 +143,23 @@ class Chain:
         )
         return delivery
 
+    def _without_slot(self, stage: Callable[[Delivery], Phase]) -> Callable[[Delivery], Phase]:
+        """Make a stage that comes after the actor free the slot at the job's concurrency key first."""
+
+        def free_slot_first(delivery: Delivery) -> Phase:
+            concurrency.give_up_slot(self._slots, delivery)
+            return stage(delivery)
+
+        return free_slot_first
+
     def _admit(self, delivery: Delivery) -> Phase:
         self.lease_renewal.watch(delivery)
         return self._record_check.admit(delivery)
 
     def _call_before_hooks(self, delivery: Delivery) -> Phase:
-        delivery.message.options.pop(identity.DEFERRALS, None)
-        delivery.message.options.pop(identity.WAKES, None)
+        options = brokers.unwrap(delivery.message).options
+        for mark in (identity.DEFERRALS, identity.WAKES, identity.FALLBACK):
+            options.pop(mark, None)
         if not delivery.ending or delivery.ending.from_record:
             try:
                 self._plain.emit_before("process_message", delivery.message)
@@ -191,8 +210,8 @@ class Chain:
         return self._record_check.settle(delivery)
 
     def _acknowledge(self, delivery: Delivery) -> Phase:
-        self._stall_suppression.report_stall(delivery)
-        self._reply(delivery, dead=delivery.message.failed)
+        self._stall_suppression.report_end(delivery)
+        self._reply(delivery, dead=delivery.is_dead_letter)
         if not delivery.message.failed:
             with suppress(CutShort):
                 _tell(self._plain.emit_after, delivery, "ack")
@@ -239,6 +258,7 @@ class Chain:
         helped = installation.settings.renewal == "process"
         self._announcer.start()
         in_thread(partial(self.ledger.keep_up, self.closed, 2 * self.lease.ttl / 1000), "upkeep")
+        in_thread(partial(self.inbox.run, self.closed), "inbox")
         broker = installation.broker
         for finding in (*brokers.findings(broker), *installation.settings.findings(broker.actors.values())):
             logger.warning("%s %s", *finding)

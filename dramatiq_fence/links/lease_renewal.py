@@ -12,7 +12,7 @@ from ..compat import actors
 from ..compat.threads import in_thread
 from ..delivery.delivery import CURRENT, Delivery
 from ..delivery.phases import Phase
-from ..errors import SettingError
+from ..errors import JobCancelled, SettingError
 from ..lease.announcer import Announcer
 from ..lease.guard import Place, Stop
 from ..lease.lease import Lease
@@ -103,13 +103,15 @@ class LeaseRenewal:
     def run(self, delivery: Delivery) -> Phase:
         """Call the actor where LeaseLost can reach it, unless the outcome is known without a call."""
         guard, message = delivery.held.guard, delivery.message
-        if guard.place is Place.BEFORE and (delivery.ending or message.failed):
+        if guard.place is Place.BEFORE and (delivery.ending or message.failed or delivery.held.is_cancelled):
             delivery.ending = delivery.ending or Ending()
         else:
             actors.surround_coroutines(_guard_coroutine)
             delivery.held.pace.mark()
             delivery.ending = guard.call(partial(delivery.actor, *message.args, **message.kwargs))
-        if delivery.snooze is not None and delivery.held.entry.state is not State.COMPLETED:
+        if delivery.held.is_cancelled:
+            delivery.ending = Ending(exception=JobCancelled())
+        elif delivery.snooze is not None and delivery.held.entry.state is not State.COMPLETED:
             delivery.ending = None  # Even if the actor has swallowed the snooze, and returned.
             return Phase.SNOOZED
         return Phase.ENDED if delivery.ending else Phase.STALE

@@ -8,12 +8,13 @@ from functools import partial
 
 from ..compat import brokers, rows
 from ..compat.hooks import is_expected
-from ..delivery import idempotency
+from ..delivery import aliases, concurrency, idempotency
 from ..delivery.admission import KEPT_APART, Admission
 from ..delivery.delivery import Delivery
 from ..delivery.phases import Phase
 from ..errors import IdempotencyConflict
 from ..lease.lease import wall_clock
+from ..lease.slots import Slots
 from ..ledger.batcher import TICK, GaveUp
 from ..ledger.journal import Journal
 from ..model import outcome, rules
@@ -34,7 +35,8 @@ KEY_REFUSALS = {
 class RecordCheck:
     """Keeps a job that is finished, or in other hands, from running, and keeps its record up to date."""
 
-    def __init__(self, admission: Admission, journal: Journal) -> None:
+    def __init__(self, admission: Admission, journal: Journal, slots: Slots) -> None:
+        self._slots = slots
         self._admission = admission
         self._journal = journal
 
@@ -55,8 +57,11 @@ class RecordCheck:
             reason = "kept-apart" if decision is KEPT_APART else rejected or "held"
             delivery.emit("job_deferred", found, reason=reason, level=level)
             return Phase.RETURNING
+        if action is Action.ACK and found and rules.is_spent_fallback(found, delivery.job):
+            return Phase.DROPPED
         if action is Action.ACK and found and found.wakes:
-            delivery.emit("job_snoozed", found, reason="duplicate")
+            if not found.ticket:
+                delivery.emit("job_snoozed", found, reason="duplicate")
             return Phase.DROPPED
         if action in (Action.ACK, Action.DEAD_LETTER):
             delivery.emit("job_already_completed", found, source="store", detail=RUN_AGAIN)
@@ -64,22 +69,27 @@ class RecordCheck:
         if not delivery.job.body and delivery.held.entry.token == 1:
             text = "The job %r cannot be rescued: its message is over %d MiB, or cannot be encoded."
             logger.warning(text, delivery.job.message_id[:200], outcome.MAX_SIZE >> 20)
-        if action is not Action.RUN and delivery.held.entry.state is not State.STALLED:
+        if action is Action.RESUME_FOLLOW_UPS and delivery.held.entry.state is not State.STALLED:
             delivery.emit("job_lost_lock_after_completion", found, source="store")
         return Phase.CLAIMED
 
     def admit(self, delivery: Delivery) -> Phase:
-        """Let the job run, unless it has an outcome already, or its idempotency key gives it one."""
+        """Let the job run, unless it has an outcome already, gets one without a run, or has to wait."""
         claim = delivery.held
+        aliases.confirm(delivery)
         if claim.entry.state not in FINISHED:
             verdict, owner = idempotency.take_key(claim, delivery.job)
-            if verdict is KeyVerdict.TAKE:
+            if verdict is KeyVerdict.WAIT and owner:
+                detail = f"The job {owner.message_id[:200]!r} has its key."
+                delivery.emit("job_deferred", owner, reason="idempotency-key", detail=detail)
+                return Phase.RETURNING
+            if verdict is KeyVerdict.TAKE and not claim.is_cancelled:
+                if not concurrency.take_slot(self._slots, delivery):
+                    return Phase.IN_LINE
                 delivery.saved.load()
             # The claim may have waited for the store for longer than the lease that it names.
-            if verdict is KeyVerdict.WAIT or not claim.await_cover():
-                reason = "idempotency-key" if verdict is KeyVerdict.WAIT else "held"
-                detail = owner and f"The job {owner.message_id[:200]!r} has its key."
-                delivery.emit("job_deferred", owner, reason=reason, detail=detail)
+            if not (concurrency.begin(delivery) and claim.await_cover()):
+                delivery.emit("job_deferred", reason="held")
                 return Phase.RETURNING
             done = _outcome_without_a_run(delivery, verdict, owner)
             if not done:
@@ -101,9 +111,11 @@ class RecordCheck:
             done = _concluded(delivery, ending)
             if not self._write(delivery, done):
                 return Phase.STALE
-            if claim.entry.state is done.state and (done.result or not claim.entry.result):
+            stands = claim.entry.state is done.state and (done.result or not claim.entry.result)
+            if stands and not rules.ended_by_cancel(claim.entry):
                 return Phase.RECORDED
-            delivery.ending = Ending.of(claim.entry)  # The job's own transaction recorded another outcome.
+            # A cancel, or the job's own transaction, has recorded another outcome.
+            delivery.ending = Ending.of(claim.entry)
         delivery.message.failed = claim.entry.marked_failed
         return Phase.RECORDED
 
@@ -141,7 +153,7 @@ class RecordCheck:
             claim.closed = True
             claim.write(partial(rules.give_up, delivery=claim.id, state=State.WAITING))
             return Phase.SETTLED
-        dead, retry_delay = delivery.message.failed, delivery.follow_ups.retry_delay
+        dead, retry_delay = delivery.is_dead_letter, delivery.follow_ups.retry_delay
         # The record has to be there when the dead letter is resent, or the retry arrives.
         outlive = brokers.dead_letter_ttl(installation.broker) if dead else 0
         overdue = (
@@ -149,7 +161,7 @@ class RecordCheck:
         )
         outlive = max(outlive, overdue)
         if not (claim.offline or claim.lost):
-            claim.ledger.alias(job, claim.entry.record_ttl + outlive)
+            aliases.extend(delivery, outlive)
             # A retry that is lost must not keep the key from later sends. One that is late takes it anew.
             idempotency.expire_key(claim, job, overdue or claim.entry.record_ttl + outlive)
         letter, retrying = job.nonce if dead else None, retry_delay is not None
@@ -168,6 +180,8 @@ def _is_taken_back(delivery: Delivery) -> bool:
 
 def _outcome_without_a_run(delivery: Delivery, verdict: KeyVerdict, owner: Entry | None) -> Entry | None:
     entry, error = delivery.held.entry._replace(idempotency_pointer="", ended=wall_clock()), delivery.refusal
+    if delivery.held.is_cancelled:
+        return entry._replace(state=State.STOPPED)  # The rule that records it knows the rest.
     reason, why = "bad-option", str(error)
     if owner and (verdict is KeyVerdict.CONFLICT or owner.result == outcome.NOT_KEPT):
         reason, problem = KEY_REFUSALS[verdict]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -12,11 +11,12 @@ from ..compat.hooks import Hook, Role
 from ..delivery.delivery import Delivery
 from ..delivery.phases import Phase
 from ..lease.guard import Place, Stop
+from ..lease.lease import wall_clock
 from ..lease.sender import Sender
 from ..ledger.batcher import KeepWaiting
 from ..ledger.journal import Journal
 from ..ledger.waiting import WaitPolicy
-from ..model import rules
+from ..model import identity, rules
 from ..model.record import FINISHED, State
 
 #: Milliseconds that a copy is delayed for at first, and at most.
@@ -67,10 +67,10 @@ class StallSuppression:
         delayed = not (claim and claim.guard.hit and not claim.lost)
         longest = min(delivery.installation.settings.lease_ttl, LONGEST_DEFERRAL)
         delay = min(FIRST_DEFERRAL << min(delivery.deferrals, 10), longest) if delayed else 0
-        if not claim and (asleep_for := job.wakes - int(time.time() * 1000)) > 0:
+        if not claim and (asleep_for := job.wakes - wall_clock()) > 0:
             delay = brokers.next_hop(delivery.installation.broker, asleep_for)
         copy, deferrals = delivery.as_delivered(), delivery.deferrals + delayed
-        self._sender.send_copy(copy, self._waits.until_shutdown, deferrals=deferrals, delay=delay)
+        self._sender.send_copy(copy, self._waits.until_shutdown, {identity.DEFERRALS: deferrals}, delay)
         return Phase.DROPPED
 
     def set_aside(self, delivery: Delivery) -> Phase:
@@ -111,11 +111,13 @@ class StallSuppression:
                     EXHAUSTION, lambda: actor.broker.get_actor(target).send(message.asdict(), counts)
                 )
 
-    def report_stall(self, delivery: Delivery) -> None:
-        """Report a job whose last attempt was lost, once its record is settled."""
+    def report_end(self, delivery: Delivery) -> None:
+        """Report a job that was cancelled, or whose last attempt was lost, once its record is settled."""
         entry = delivery.held.entry
         if entry.state is State.STALLED and delivery.ending:
             # With the exception that the hooks got, so that an error tracker takes the two for one.
             error = delivery.ending.exception
             limit = next((name for name in ("max_stalls", "max_retries") if name in str(error)), None)
             delivery.emit("job_stalled", entry, reason=limit, detail=f"{error}.", exception=error)
+        elif rules.ended_by_cancel(entry):
+            delivery.emit("job_cancelled", entry)

@@ -14,6 +14,7 @@ from dramatiq import Worker
 from ..compat import threads
 from ..compat.consumers import Consumers
 from ..compat.threads import in_thread
+from ..delivery import aliases
 from ..delivery.delivery import Delivery
 from ..delivery.phases import Phase
 from ..model.events import logger
@@ -103,6 +104,8 @@ class Workers:
                 # An interrupt that lands in the worker's `finally` ends its thread, with the message unacked.
                 delivery.thread = in_thread(partial(self._finish_for, worker, delivery))
             elif delivery.thread in its_threads and delivery.phase is Phase.RUNNING:
+                if delivery.alias_lasts:
+                    aliases.extend(delivery, aliases.SLACK // 2)
                 chain.lease_renewal.hand_over_if_due(delivery, stopping_for)
                 if chain.lease_renewal.stop_if_hung(delivery) and delivery not in self._hung:
                     if not self._hung:

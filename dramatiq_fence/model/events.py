@@ -14,6 +14,7 @@ logger = logging.getLogger("dramatiq_fence")
 
 LEVELS = {
     "job_already_completed": logging.INFO,
+    "job_cancelled": logging.INFO,
     "job_deferred": logging.INFO,
     "job_handed_over": logging.INFO,
     "job_hung": logging.ERROR,
@@ -113,6 +114,11 @@ class Events:
         for listener in self.listeners:
             if observe := getattr(listener, "observe_renewal", None):
                 self._call(observe, milliseconds)
+
+    def waiting(self, jobs: int) -> None:
+        for listener in self.listeners:
+            if observe := getattr(listener, "observe_waiters", None):
+                self._call(observe, jobs)
 
     def step_observers(self) -> list[StepObserver]:
         return [observe for each in self.listeners if (observe := getattr(each, "observe_step", None))]

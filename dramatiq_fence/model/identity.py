@@ -6,6 +6,7 @@ import json
 import os
 import random
 import re
+from collections.abc import Mapping
 from hashlib import blake2b
 from typing import Any, NamedTuple
 
@@ -26,6 +27,8 @@ DROPPED_KEY = "fence_dropped_key"
 SENDING = "fence_sending"
 #: On the copy that ends a snooze: the run that snoozed, and when the job wakes, in ms since the epoch.
 WAKES = "fence_wakes"
+#: On the copy with which a job that waits for a slot comes back by itself: the token of that wait.
+FALLBACK = "fence_fallback"
 
 GROUP = "group_completion_uuid"
 WORKFLOW = "workflow_completion_callbacks"
@@ -61,6 +64,8 @@ class Job(NamedTuple):
     #: If this copy ends a snooze: the run that snoozed, and when.
     woken_run: str = ""
     wakes: int = 0
+    #: The FALLBACK option, or 0.
+    fallback: int = 0
 
 
 def random_hex(length: int) -> str:
@@ -82,9 +87,27 @@ def alias_key(message_id: object) -> str:
     return "m." + id_key(message_id)
 
 
+def has_alias(job: Job) -> bool:
+    return job.key != job.message_id and job.key != id_key(job.message_id)
+
+
 def pointer_key(actor_name: str, idempotency_key: str) -> str:
     """The key of the pointer to the job that has this idempotency key, or "" for none."""
     return idempotency_key and "k." + fingerprint(actor_name, idempotency_key)
+
+
+def concurrency_pointer(concurrency_key: str) -> str:
+    """The key of the row with the line at this concurrency key."""
+    return "c." + fingerprint("concurrency", concurrency_key)
+
+
+def page_key(pointer: str, first_ticket: int) -> str:
+    return "p." + fingerprint(pointer, first_ticket)
+
+
+def inbox_key(lease: str) -> str:
+    """The key of the row that tells the holder of a lease to look for cancelled runs."""
+    return "i." + lease
 
 
 def is_job_key(key: str) -> bool:
@@ -148,7 +171,16 @@ def describe(message: Message[Any], redelivered: bool = False, copy_id: str = ""
         digests if len(digests) > 1 else (),
         woken_run=woken_run,
         wakes=wakes,
+        fallback=fallback if isinstance(fallback := message.options.get(FALLBACK), int) else 0,
     )
+
+
+def copy_of_ours(message: Message[Any], marks: Mapping[str, object]) -> Message[Any]:
+    """The message as the fence sends it again. It is no fallback copy unless `marks` says so."""
+    copy = message.copy(options={DEFERRALS: 0})
+    copy.options.pop(FALLBACK, None)
+    copy.options.update(marks)
+    return copy
 
 
 def with_nonce(message: Message[Any]) -> Message[Any]:

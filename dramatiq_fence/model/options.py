@@ -36,6 +36,8 @@ WORDS = {
     "enabled": True,
     "disabled": False,
 }
+#: Every holder of a slot is in one row, which each grant rewrites.
+MAX_CONCURRENCY_LIMIT = 1000
 KEY_TYPES = "a string that is not empty, an int or a UUID"
 
 
@@ -191,7 +193,7 @@ def listeners(value: object) -> list[Listener]:
 
 
 def _key_text(key: object) -> str:
-    """The text that an idempotency key stands for, or "" if it cannot be a key."""
+    """The text that a key stands for, or "" if it cannot be a key."""
     if isinstance(key, str):
         return key
     if isinstance(key, Integral) and not isinstance(key, bool):
@@ -219,6 +221,26 @@ def _key_of_actor(name: str, value: object) -> object:
     return value
 
 
+def _concurrency_key_of_actor(name: str, value: object) -> object:
+    if value is False or callable(value):
+        return value
+    if text := _key_text(value):
+        return text
+    raise SettingError(
+        f"{name} on an actor is {KEY_TYPES}, or a function of the actor's arguments that returns one. "
+        f"This one is {_kind_of_key(value)}."
+    )
+
+
+def _concurrency_limit(name: str, value: object) -> int:
+    number = _number(value)
+    if number is None or not (1 <= number <= MAX_CONCURRENCY_LIMIT and number.is_integer()):
+        raise SettingError(
+            f"{name} is a whole number from 1 to {MAX_CONCURRENCY_LIMIT}: not {_shown(value)}."
+        )
+    return int(number)
+
+
 Readers = Mapping[str, Callable[[str, object], Any]]
 _COMMON: Readers = {
     "fenced": flag,
@@ -226,9 +248,14 @@ _COMMON: Readers = {
     "record_ttl": duration,
     "drain_timeout": timeout,
     "progress_timeout": timeout,
+    "concurrency_limit": _concurrency_limit,
 }
-OF_MESSAGE: Readers = {**_COMMON, "idempotency_key": _key_of_message}
-OF_ACTOR: Readers = {**_COMMON, "idempotency_key": _key_of_actor}
+OF_MESSAGE: Readers = {**_COMMON, "idempotency_key": _key_of_message, "concurrency_key": _key_of_message}
+OF_ACTOR: Readers = {
+    **_COMMON,
+    "idempotency_key": _key_of_actor,
+    "concurrency_key": _concurrency_key_of_actor,
+}
 
 
 def read(options: Mapping[str, Any], readers: Readers) -> dict[str, Any]:
@@ -244,10 +271,8 @@ def make_encodable(options: dict[str, Any]) -> None:
     """Check a message's options, and put milliseconds for a timedelta and text for a key, in place."""
     chosen = read(options, OF_MESSAGE)
     for name, value in chosen.items():
-        if isinstance(options[name], timedelta):
+        if isinstance(options[name], timedelta) or name.endswith("_key"):
             options[name] = value
-    if "idempotency_key" in chosen:
-        options["idempotency_key"] = chosen["idempotency_key"]
     # The later steps of a pipeline travel inside its first message.
     step = options.get("pipe_target")
     if isinstance(step, dict) and isinstance(step.get("options"), dict):
@@ -255,18 +280,18 @@ def make_encodable(options: dict[str, Any]) -> None:
             make_encodable(step["options"])
 
 
-def idempotency_key(option: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+def key_for(name: str, option: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
     """The key that a resolved option gives these arguments, or ""."""
     if not callable(option):
         return _key_text(option)
     try:
         key = option(*args, **kwargs)
     except Exception as error:
-        raise SettingError(f"The actor's idempotency_key function raised {type(error).__name__}.") from error
+        raise SettingError(f"The actor's {name} function raised {type(error).__name__}.") from error
     text = _key_text(key)
     if key is not None and not text:
         raise SettingError(
-            f"The actor's idempotency_key function has to return {KEY_TYPES}, or None. "
+            f"The actor's {name} function has to return {KEY_TYPES}, or None. "
             f"What it returned is {_kind_of_key(key)}."
         )
     return text

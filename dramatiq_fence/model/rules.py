@@ -9,6 +9,7 @@ from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from .identity import Job
+from .line import WEEK
 from .outcome import NOT_KEPT
 from .record import FINISHED, Entry, PastRun, Pointer, State
 
@@ -27,6 +28,11 @@ STALLED_ERROR = {
     "text": STALLED_TEXT,
     "attributes": {},
 }
+#: Set in a record's `error` from the moment of a cancel. Version 0.1 keeps that field when it rewrites one.
+CANCELLED = "cancelled"
+CANCELLED_ERROR = {**STALLED_ERROR, "type": "JobCancelled", "text": "job was cancelled", CANCELLED: True}
+#: The fewest milliseconds for which a cancel waits for a job that has no record.
+MARKER_TTL = WEEK
 _LASTING = Entry._fields.index("lease")
 
 
@@ -38,6 +44,8 @@ class Policy(NamedTuple):
     clock_tolerance: int
     #: The key of the pointer for the job's idempotency key, if it has one.
     idempotency_pointer: str = ""
+    #: The key of the line at its concurrency key, if it has one.
+    concurrency_pointer: str = ""
 
 
 class Claimant(NamedTuple):
@@ -57,6 +65,8 @@ class Action(Enum):
     RESUME_FOLLOW_UPS = auto()
     #: Fail with JobStalled.
     CONDEMN = auto()
+    #: Fail with JobCancelled.
+    CANCEL = auto()
     ACK = auto()
     #: Nack, so that the dead-letter queue has a copy, and do nothing else.
     DEAD_LETTER = auto()
@@ -84,6 +94,19 @@ def decide(
         job = job._replace(copy_id=me.id + job.sending)
     if entry is None:
         return Decision(Action.RUN, _start(job, policy, me))
+    if is_marker(entry):
+        start = _start(job, policy, me)._replace(long_snooze=MARKER_TTL)
+        return Decision(Action.CANCEL, _cancelled(start, me.now))
+    decision = _decide(entry, job, policy, me, holder_gone, in_dead_letters)
+    goes_on = decision.action in (Action.RUN, Action.CONDEMN) and decision.rejected in ("", "other-attempt")
+    if goes_on and decision.entry and is_cancelled(entry):
+        return Decision(Action.CANCEL, _cancelled(decision.entry, me.now))
+    return decision
+
+
+def _decide(
+    entry: Entry, job: Job, policy: Policy, me: Claimant, holder_gone: bool, in_dead_letters: bool
+) -> Decision:
     if entry.holder == me.id:
         # Our own claim, whose reply was lost, and which a rescuer has touched since.
         action = Action.RESUME_FOLLOW_UPS if entry.state in FINISHED else Action.RUN
@@ -96,7 +119,7 @@ def decide(
     if entry.dead_letters and not (entry.retrying and job.attempt > entry.attempt):
         if is_resend(entry, job):
             return Decision(Action.RUN, _restart(entry, job, policy, me, stalls=0), "failed")
-        if in_dead_letters:
+        if in_dead_letters or is_spent_fallback(entry, job):
             return Decision(Action.ACK)
         listed = entry._replace(
             dead_letters=_with(entry.dead_letters, job.nonce), seen=_with(entry.seen, job.copy_id)
@@ -107,14 +130,15 @@ def decide(
             # Once the retry has the record, nobody can do the rest of the failure's follow-ups.
             return Decision(Action.DEFER)
         return Decision(Action.RUN, _restart(entry, job, policy, me, entry.stalls), "other-attempt")
-    if not entry.lease or job.attempt < entry.attempt:
+    if not entry.lease or job.attempt < entry.attempt or is_spent_fallback(entry, job):
         return Decision(Action.ACK)
 
     if entry.wakes:
         # The copy that wakes the job is on the broker, so no other is needed unless that one is lost.
-        if job.woken_run != entry.run and me.now < entry.wakes + OVERDUE_TTLS * entry.ttl:
+        wakes_it = job.woken_run == entry.run and (job.wakes or entry.ticket)  # A late call ends no snooze.
+        if not wakes_it and me.now < entry.wakes + OVERDUE_TTLS * entry.ttl:
             return Decision(Action.ACK)
-        return Decision(Action.RUN, _restart(entry, job, policy, me, entry.stalls))
+        return Decision(Action.RUN, _resume(entry, job, policy, me))
     if not (holder_gone or entry.queued):
         return Decision(Action.DEFER)
     if entry.state in FINISHED:
@@ -127,8 +151,13 @@ def decide(
         if entry.last:
             error = {**STALLED_ERROR, "text": f"{STALLED_TEXT}: {limit}"}
             condemned = entry._replace(state=State.STALLED, error=error, marked_failed=True, ended=me.now)
-            return Decision(Action.CONDEMN, _held_by(me, job, condemned))
-    return Decision(Action.RUN, _restart(entry, job, policy, me, entry.stalls)._replace(origin=entry.origin))
+            return Decision(Action.CONDEMN, _held_by(me, job, _without_slot(condemned)))
+    return Decision(Action.RUN, _resume(entry, job, policy, me)._replace(origin=entry.origin))
+
+
+def is_spent_fallback(entry: Entry, job: Job) -> bool:
+    """Whether this is the fallback copy of a wait that another copy has ended, and so answers for the job."""
+    return 0 < job.fallback < entry.token and job.fallback != entry.fallback
 
 
 def _limit_reached(entry: Entry, policy: Policy) -> str:
@@ -191,7 +220,7 @@ def _start(job: Job, policy: Policy, me: Claimant, stalls: int = 0, forgiven: in
     counted = stalls - forgiven
     out_of_retries = policy.max_retries is not None and job.attempt + counted >= policy.max_retries
     return Entry(
-        State.RUNNING,
+        State.WAITING if policy.concurrency_pointer else State.RUNNING,
         job.actor,
         job.created,
         job.digest[:DIGEST_LENGTH],
@@ -211,6 +240,8 @@ def _start(job: Job, policy: Policy, me: Claimant, stalls: int = 0, forgiven: in
         origin=job.copy_id,
         seen=(job.copy_id,),
         record_ttl=policy.record_ttl,
+        concurrency_pointer=policy.concurrency_pointer,
+        fallback=job.fallback,
         body=job.body,
     )
 
@@ -227,6 +258,12 @@ def _restart(entry: Entry, job: Job, policy: Policy, me: Claimant, stalls: int) 
         long_snooze=entry.long_snooze,
         seen=_with(entry.seen, job.copy_id),
     )
+
+
+def _resume(entry: Entry, job: Job, policy: Policy, me: Claimant) -> Entry:
+    """The next run of the same attempt, which keeps its place at its concurrency key."""
+    ticket = entry.ticket if entry.concurrency_pointer == policy.concurrency_pointer else 0
+    return _restart(entry, job, policy, me, entry.stalls)._replace(ticket=ticket)
 
 
 def _held_by(me: Claimant, job: Job, entry: Entry) -> Entry:
@@ -258,7 +295,81 @@ def adopt(entry: Entry, delivery: str, lease: str) -> Entry | None:
 
 def rescue(entry: Entry, lease: str, ttl: int) -> Entry:
     """The rescuer answers for the copy that it is about to enqueue."""
-    return entry._replace(lease=lease, ttl=max(entry.ttl, ttl), queued=True)
+    return release(entry)._replace(lease=lease, ttl=max(entry.ttl, ttl))
+
+
+def release(entry: Entry) -> Entry:
+    """Let any copy claim the job of a dead holder at once."""
+    return (entry if entry.state in FINISHED else _without_slot(entry))._replace(queued=True)
+
+
+def _without_slot(entry: Entry) -> Entry:
+    """Supersede a run whose slot goes to another job, so that it can no longer record, commit or go on."""
+    return entry._replace(run="", holder="") if entry.concurrency_pointer else entry
+
+
+def keeps_slot(entry: Entry, run: str) -> bool:
+    """Whether the slot that was granted to a run is still its own."""
+    return entry.run == entry.holder == run and not entry.queued
+
+
+def begin(entry: Entry, delivery: str, ticket: int, now: int) -> Entry | None:
+    """A job with a concurrency key is claimed as waiting, and runs from here on."""
+    if entry.holder != delivery:
+        return None
+    return (
+        entry._replace(state=State.RUNNING, ticket=ticket, started=now)
+        if entry.state is State.WAITING
+        else entry
+    )
+
+
+def take_ticket(entry: Entry, delivery: str, ticket: int) -> Entry | None:
+    """Before a waiter's fallback copy is sent. That has to meet the record, even after a long shutdown."""
+    expecting = expect_waker(entry, delivery, WEEK)
+    return expecting and expecting._replace(ticket=ticket)
+
+
+def wait(entry: Entry, delivery: str, wakes: int, outlive: int) -> Entry | None:
+    """Leave a job in line. It keeps its body, from which it is sent the copy that wakes it."""
+    if entry.holder != delivery or entry.state is not State.WAITING:
+        return None
+    record_ttl = entry.record_ttl + max(outlive, WEEK)
+    return entry._replace(queued=True, wakes=wakes, fallback=entry.token, record_ttl=record_ttl)
+
+
+def is_cancelled(entry: Entry) -> bool:
+    """Whether somebody has cancelled the job. It may not have ended yet."""
+    return entry.error is not None and CANCELLED in entry.error
+
+
+def ended_by_cancel(entry: Entry) -> bool:
+    return entry.state is State.STOPPED and is_cancelled(entry)
+
+
+def cancel(entry: Entry) -> Entry | None:
+    """Mark a job that could still run. Whoever holds its record, or claims it next, ends it."""
+    may_be_retried = (
+        entry.state is State.FAILED and (entry.retrying or entry.lease) and not entry.dead_letters
+    )
+    if entry.state in FINISHED and not may_be_retried:
+        return None
+    return entry._replace(error={**(entry.error or CANCELLED_ERROR), CANCELLED: True})
+
+
+def marker(keep: int) -> Entry:
+    """What stands in for the record of a job that was cancelled before it had one."""
+    return Entry(State.STOPPED, "", 0, "", 0, record_ttl=keep, error=CANCELLED_ERROR)
+
+
+def is_marker(entry: Entry) -> bool:
+    return not entry.actor and is_cancelled(entry)
+
+
+def _cancelled(entry: Entry, now: int) -> Entry:
+    return entry._replace(
+        state=State.STOPPED, error=CANCELLED_ERROR, marked_failed=True, skipped=False, result=b"", ended=now
+    )
 
 
 def give_up(entry: Entry, delivery: str, state: State) -> Entry | None:
@@ -285,7 +396,9 @@ def snooze(entry: Entry, delivery: str, wakes: int, outlive: int) -> Entry | Non
     """End a run until `wakes`. The record keeps a lease's id: version 0.1 would drop a job that had none."""
     if entry.holder != delivery or entry.state is not State.RUNNING:
         return None
-    asleep = entry._replace(state=State.WAITING, queued=True, wakes=wakes, seen=entry.seen[:1], body=b"")
+    asleep = entry._replace(
+        state=State.WAITING, queued=True, wakes=wakes, ticket=0, seen=entry.seen[:1], body=b""
+    )
     return asleep._replace(record_ttl=entry.record_ttl + outlive)
 
 
@@ -316,6 +429,8 @@ def finish(entry: Entry, done: Entry) -> Entry | None:
         if entry.holder != done.holder:
             return None
         return entry._replace(result=done.result or entry.result) if done.state is entry.state else entry
+    if is_cancelled(entry):  # The cancel came first, and its caller has been told so.
+        done = _cancelled(done, done.ended)
     incident = entry.story or done.state is not State.COMPLETED
     return entry._replace(
         state=done.state,
@@ -368,6 +483,7 @@ def settle(
         retrying=retrying,
         forgiven=entry.forgiven if retrying else 0,
         long_snooze=entry.long_snooze,
+        fallback=entry.fallback,
         dead_letters=() if dead_letter is None else (dead_letter,),
     )
 
@@ -390,6 +506,8 @@ def judge_key(pointer: Pointer | None, owner: Entry | None, job: Job, pointer_ke
         return KeyVerdict.TAKE
     completed = owner.state is State.COMPLETED and not owner.dead_letters
     if not (completed or owner.lease or owner.retrying):
+        return KeyVerdict.TAKE
+    if is_cancelled(owner) and owner.state is not State.RUNNING:
         return KeyVerdict.TAKE
     ours = _digests(job, job.digest)
     # Where arguments have two digests, the pointer may have the one and the owner's record the other.

@@ -23,7 +23,7 @@ class Process:
         self.store = MemoryStore(clock=lambda: self.now).session("", 1)
         outage = Outage(self.announce, "")
         self.lease = Lease(self, TTL * 1000, outage, self.announce, lambda: self.now)
-        self.watchdog = Watchdog(self.lease, self.announce, lambda work: work())
+        self.watchdog = Watchdog(self.lease, None, self.announce, lambda work: work())
         self.batcher = Batcher(self.store, outage, 1)
         self.ledger = Ledger(self.batcher)
         self.lease.renew()

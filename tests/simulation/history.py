@@ -16,6 +16,8 @@ FINAL = "finished is final"
 ONE_AT_A_TIME = "one run at a time"
 LAST_SPARED = "a last attempt is never interrupted"
 CRASHES_END = "crashes end"
+WITHIN_LIMIT = "a key has no more runs than its limit"
+CANCEL_STANDS = "a cancelled job stays cancelled"
 ONCE = "follow-ups happen once"
 
 #: Not in Dramatiq 1.17.0.
@@ -38,6 +40,8 @@ class Plan(NamedTuple):
     drain_timeout: int | None = None
     #: Each run records a new step as it begins, up to this many.
     steps: int = 0
+    #: Its limit at the one concurrency key, if it has the key.
+    limit: int | None = None
 
 
 @dataclass(eq=False)
@@ -52,6 +56,7 @@ class Run:
     in_step: bool = False
     overtaken: bool = False
     revivals: int = 0
+    concurrency_token: int | None = None
 
 
 @dataclass
@@ -82,12 +87,15 @@ class Job:
     result_excused: bool = False
     #: The store lost its record. Then the only promise is that the job is not lost.
     forgotten: bool = False
+    #: The record's token when a cancel was accepted.
+    cancelled_at: int | None = None
 
 
 class History:
     def __init__(self):
         self.jobs = {}
         self.broken = []
+        self._keyed_runs = []
 
     def require(self, holds, promise, job, problem):
         # Noted, not raised: Dramatiq would take an exception for the job's failure.
@@ -108,6 +116,10 @@ class History:
             self.require(other.excused or other.in_step, ONE_AT_A_TIME, job, "runs in two places")
             other.overtaken = True
         run.revivals = job.revivals - (attempt is not None and job.entry.token > attempt.token)
+        if job.plan.limit and attempt:
+            self._check_key(run, attempt.concurrency_token)
+        if job.cancelled_at is not None:
+            self.require(attempt.token <= job.cancelled_at, CANCEL_STANDS, job, "starts after its cancel")
         job.runs.append(number)
         job.tries[number] += 1
         restarts = job.tries.total() - len(job.tries) - len(job.free_runs)
@@ -118,6 +130,21 @@ class History:
             yield run
         finally:
             job.running.remove(run)
+
+    def _check_key(self, run, token):
+        run.concurrency_token = token
+        inside = [each for each in self._keyed_runs if each in each.job.running and each.thread.process.alive]
+        # What is frozen or blocked may overlap, and what a store has forgotten. The token is for those.
+        counted = [
+            each for each in (*inside, run) if not (each.excused or each.in_step or each.job.forgotten)
+        ]
+        limit = min(each.job.plan.limit for each in counted or [run])
+        lagged = getattr(run.thread, "lagged_under", None)
+        self.require(len(counted) <= limit or lagged, WITHIN_LIMIT, run.job, f"is one of {len(counted)} runs")
+        if run.job.plan.limit == 1 and not lagged:
+            earlier = [each.concurrency_token for each in self._keyed_runs if not each.job.forgotten]
+            self.require(token > max(earlier, default=0), WITHIN_LIMIT, run.job, "has an old token")
+        self._keyed_runs.append(run)
 
     def _goes_on(self, run):
         self.require(run.excused or not run.overtaken, ONE_AT_A_TIME, run.job, "goes on beside a newer run")
@@ -133,7 +160,8 @@ class History:
     def interrupted(self, run):
         # After a resend or the loss of the store, another run may have the job. Its steps are then refused.
         superseded = run.in_step and (run.job.forgotten or run.job.revivals > run.revivals)
-        self.require(not run.last or superseded, LAST_SPARED, run.job, "is interrupted")
+        asked_for = run.job.plan.limit or run.job.cancelled_at is not None
+        self.require(not run.last or superseded or asked_for, LAST_SPARED, run.job, "is interrupted")
 
     def excuse(self, thread):
         thread.lagged_under = thread.process.chain.lease.term.id
@@ -150,7 +178,7 @@ class History:
             self.require(entry.stalls == before.stalls, CRASHES_END, job, "pays a stall for a hand-over")
         if job.completed_by:
             self.require(entry.state is State.COMPLETED, FINAL, job, f"is {entry.state.label} after all")
-        elif entry.state is State.RUNNING and before and before.dead_letters:
+        elif entry.state in (State.RUNNING, State.WAITING) and before and before.dead_letters:
             self._replayed(job)
         elif entry.state in record.FINISHED and not (before and _outcome(before) == _outcome(entry)):
             self._ended(job, entry)
@@ -166,7 +194,7 @@ class History:
         job.replays -= 1
         self.require(job.replays >= 0, FINAL, job, "is revived from the dead letters, but not by an operator")
         job.tries, job.ended, job.settled, job.free_runs = Counter(), set(), False, set()
-        job.revivals += 1
+        job.revivals, job.cancelled_at = job.revivals + 1, None
         for run in job.running:
             run.excused = True
 
@@ -175,6 +203,13 @@ class History:
         if entry.state is State.STALLED:
             job.owed.update(["on_failure", "on_retry_exhausted"])
             return
+        if entry.error and entry.error["type"] == "JobCancelled":
+            self.require(
+                job.cancelled_at is not None, CANCEL_STANDS, job, "ends by a cancel that nobody made"
+            )
+            job.owed["on_failure"] += 1
+            return
+        self.require(job.cancelled_at is None, CANCEL_STANDS, job, f"is {entry.state.label} after its cancel")
         run = outcome.unpack(entry.result) if entry.state is State.COMPLETED else entry.error["text"]
         self.require(run == f"token {entry.token}", ONE_AT_A_TIME, job, f"takes the stale outcome of {run}")
         if entry.state is State.COMPLETED:
@@ -213,8 +248,10 @@ class History:
         """Once nothing moves any more."""
         for message_id, job in self.jobs.items():
             buried = any(letter.message_id == message_id for letter in dead_letters)
-            self.require(job.completed_by or buried, NOT_LOST, job, "is neither completed nor a dead letter")
             entry = job.entry
+            cancelled = job.cancelled_at is not None and entry and entry.state is State.STOPPED
+            ended = job.completed_by or buried or cancelled
+            self.require(ended, NOT_LOST, job, "is neither completed nor a dead letter")
             if entry and entry.state is State.FAILED:
                 self.require(entry.attempt >= job.plan.max_retries, ONCE, job, "is not retried")
             if job.plan.follow_ups and not job.forgotten:

@@ -53,11 +53,11 @@ class Fleet(RuleBasedStateMachine):
     def boot(self, broker, seed):
         self.world = World(broker, seed)
 
-    def _send(self, seed):
+    def _send(self, seed, **changes):
         # Details come from a seed: Hypothesis favours simple values, and would find races far later.
         random = self.world.random
         random.seed(random.getrandbits(32) + seed)
-        note(f"# {self.world.send(random_plan(random)).plan}")
+        note(f"# {self.world.send(random_plan(random)._replace(**changes)).plan}")
         return random
 
     def _strike(self, operations, fault, lasts):
@@ -68,8 +68,11 @@ class Fleet(RuleBasedStateMachine):
     @rule(seed=seeds, strikes=st.integers(3, 10))
     def send_a_job_into_faults(self, seed, strikes):
         random = self._send(seed)
+        self._strike_at_random(random, strikes, [4, 16])
+
+    def _strike_at_random(self, random, strikes, gaps):
         for _ in range(strikes):
-            operations = random.randint(1, random.choice([4, 16]))
+            operations = random.randint(1, random.choice(gaps))
             self._strike(operations, random.choice(FAULTS), random.choice([TTL // 10, 2 * TTL, 4 * TTL]))
 
     @rule(seed=seeds)
@@ -111,6 +114,24 @@ class Fleet(RuleBasedStateMachine):
             self.world.close()
 
 
+class FleetWithKeys(Fleet):
+    """Beside all that, jobs that share a concurrency key, and cancels."""
+
+    @rule(seed=seeds, strikes=st.integers(2, 8))
+    def send_jobs_with_one_key_into_faults(self, seed, strikes):
+        for limit in self.world.random.choice([(1, 1), (1, 1, 1), (2, 2, 2), (1, 2, 2)]):
+            random = self._send(seed, limit=limit)
+        self._strike_at_random(random, strikes, [8, 40])
+
+    @rule(seed=seeds)
+    def cancel_a_job(self, seed):
+        random = self._send(seed, limit=self.world.random.choice([None, 1]))
+        self._strike_at_random(random, random.randint(0, 2), [8])
+        self.world.advance(random.randint(0, 20))
+        self.world.cancel(random.choice(list(self.world.history.jobs.values())[-3:]))
+        self._strike_at_random(random, random.randint(0, 3), [8])
+
+
 def strike_each_step_of_a_bare_job():
     """Every fault at every step of the shortest way, which the search covers only by chance."""
     plan = Plan("succeeds", takes=0, max_retries=2, max_stalls=2, follow_ups=False)
@@ -136,6 +157,6 @@ def seeded(examples, shrink=True):
     )
 
 
-def search(examples, shrink):
+def search(examples, shrink, machine=Fleet):
     with simulated():
-        run_state_machine_as_test(Fleet, settings=seeded(examples, shrink))
+        run_state_machine_as_test(machine, settings=seeded(examples, shrink))

@@ -96,7 +96,7 @@ def test_planted_bug_is_found(monkeypatch, name, bug, promises):
 
 
 def test_interrupting_a_last_attempt_is_found(monkeypatch):
-    monkeypatch.setattr("dramatiq_fence.lease.claim.Guard", lambda spared: Guard(spared=False))
+    monkeypatch.setattr("dramatiq_fence.lease.claim.Guard", lambda spared, has_key: Guard(False, has_key))
     assert_found([LAST_SPARED])
 
 

@@ -8,13 +8,26 @@ from hypothesis import given
 
 pytest.importorskip("greenlet")
 
-from .machine import EXAMPLES, brokers, random_plan, search, seeded, seeds, strike_each_step_of_a_bare_job
+from .machine import (
+    EXAMPLES,
+    FleetWithKeys,
+    brokers,
+    random_plan,
+    search,
+    seeded,
+    seeds,
+    strike_each_step_of_a_bare_job,
+)
 from .worker import TTL, simulated
 from .world import World
 
 
 def test_promises_hold_under_faults():
     search(EXAMPLES or 60, shrink=bool(EXAMPLES))  # Shrinking takes minutes.
+
+
+def test_a_key_keeps_its_limit_and_a_cancel_stands_under_faults():
+    search(EXAMPLES or 25, shrink=bool(EXAMPLES), machine=FleetWithKeys)
 
 
 def test_promises_hold_whichever_step_of_a_job_with_no_follow_up_a_fault_meets():

@@ -21,7 +21,7 @@ from dramatiq_fence.delivery.phases import Phase
 from dramatiq_fence.errors import StoreError
 from dramatiq_fence.ledger.batcher import TICK, Batcher, GaveUp, Ticket
 from dramatiq_fence.links.chain import Chain
-from dramatiq_fence.model import watch
+from dramatiq_fence.model.identity import is_job_key
 from dramatiq_fence.stores.base import Write
 from dramatiq_fence.stores.memory import MemoryStore
 
@@ -54,12 +54,12 @@ class _Batcher(Batcher):
 
     def _wait(self, ticket, patience):
         worker, started = getcurrent().process, TIME.monotonic()
-        name = "write" if isinstance(ticket.work, Write) and ticket.work.key != watch.KEY else "read"
+        name = "write" if isinstance(ticket.work, Write) and ticket.work.key[:2] != "w." else "read"
         while True:
             pause(name if worker.reaches("store") else "blocked")
             if worker.reaches("store"):
                 [reply] = self._send([ticket])
-                if name == "write" and reply is True:
+                if name == "write" and reply is True and is_job_key(ticket.work.key):
                     worker.world.history.written(ticket.work)
                 pause(f"{name} reply")
                 if worker.reaches("store"):
@@ -89,7 +89,8 @@ def simulated():
     """Everything that is replaced outside a Worker's own objects."""
     with ExitStack() as stack:
         for name, module in list(sys.modules.items()):
-            ours = name.startswith("dramatiq_fence.") and not name.startswith("dramatiq_fence.stores")
+            outside_workers = name.startswith(("dramatiq_fence.stores", "dramatiq_fence.ledger.cancelling"))
+            ours = name.startswith("dramatiq_fence.") and not outside_workers
             if (ours or name == "dramatiq.worker") and vars(module).get("time") is time:
                 stack.enter_context(patch.object(module, "time", TIME))
         moves = property(lambda _: getcurrent().message.queue_name == dq_name(QUEUE))
@@ -99,6 +100,7 @@ def simulated():
         stack.enter_context(patch("dramatiq_fence.lease.guard.threading", threads))
         stack.enter_context(patch("dramatiq_fence.compat.interrupts.here", getcurrent))
         stack.enter_context(patch("dramatiq_fence.compat.brokers.in_dead_letters", in_dead_letters))
+        stack.enter_context(patch("dramatiq_fence.ledger.lines.TURN", 0))  # So they race for a line.
         # These only cost time, and add jitter.
         stack.enter_context(patch("os.fsync", lambda _: None))
         stack.enter_context(patch("dramatiq.middleware.retries.traceback", SimpleNamespace(format_exc=dict)))
@@ -161,6 +163,12 @@ class Worker:
         self.chain.watchdog.wake = partial(setattr, self, "woken", True)
         self.keep_time()
         self.spawn(self._rescue, background=True)
+        self.spawn(self._look_for_cancels, background=True)
+
+    def _look_for_cancels(self):
+        while True:
+            pause("rest", TTL / 4)
+            self.chain.inbox.look(lambda _: True)
 
     def _rescue(self):
         while True:

@@ -9,6 +9,8 @@ from types import SimpleNamespace
 
 from dramatiq import Message
 
+from dramatiq_fence.ledger import lines
+from dramatiq_fence.ledger.cancelling import Verdict, cancel_id
 from dramatiq_fence.model import identity, watch
 from dramatiq_fence.stores.memory import MemoryStore
 
@@ -62,6 +64,8 @@ class World:
         }
         if plan.drain_timeout is not None:
             options["drain_timeout"] = plan.drain_timeout
+        if plan.limit:
+            options |= {"concurrency_key": "tenant", "concurrency_limit": plan.limit}
         if plan.follow_ups:
             options |= {**FOLLOW_UPS, "store_results": True}
         message_id = str(uuid.UUID(int=len(self.history.jobs)))
@@ -73,6 +77,10 @@ class World:
     def send_again(self, job):
         job.replays += 1
         self.server.put(job.message)
+
+    def cancel(self, job):
+        if cancel_id(self.store, job.message.message_id, 0) is not Verdict.ENDED and job.cancelled_at is None:
+            job.cancelled_at = job.entry.token if job.entry else 0
 
     def replay(self, letter):
         self.server.dead_letters.remove(letter)
@@ -186,6 +194,9 @@ class World:
             self._run_out()
         if self.store.holders():
             raise Broken(f"{CRASHES_END}: a record is stranded under a live lease: {self._unsettled()}")
+        line = lines.read(self.store, identity.concurrency_pointer("tenant"))
+        if line and any(not self.history.jobs[each.job].forgotten for each in line.holders):
+            raise Broken(f"{CRASHES_END}: a slot is never freed: {line}")
         self.history.check_end(self.server.dead_letters)
         self.history.check()
 

@@ -11,11 +11,19 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
+from functools import partial
+from itertools import cycle
 
 import pytest
 
 from dramatiq_fence.errors import SettingError
-from dramatiq_fence.model.events import Finding
+from dramatiq_fence.ledger import lines
+from dramatiq_fence.ledger.batcher import Batcher
+from dramatiq_fence.ledger.lines import Lines
+from dramatiq_fence.model import line
+from dramatiq_fence.model.events import Finding, Outage
+from dramatiq_fence.model.identity import concurrency_pointer
+from dramatiq_fence.model.line import PAGE, Holder
 from dramatiq_fence.stores.base import ABSENT, ANY, LEASE_ID_LENGTH, VERSION_LENGTH, Row, Write
 from dramatiq_fence.stores.memory import MemoryStore
 from dramatiq_fence.stores.postgres import PostgresStore
@@ -91,6 +99,31 @@ class StoreContract:
     @pytest.fixture
     def session(self, connect):
         return connect()
+
+    # Concurrency keys, which need nothing but rows and the clock
+
+    def test_a_line_lets_racing_workers_in_one_at_a_time_and_in_order(self, session):
+        pointer, jobs = concurrency_pointer("tenant"), [f"job{number}" for number in range(2 * PAGE + 10)]
+        batchers = [Batcher(session.another(), Outage(print, ""), 0.1) for _ in range(4)]
+        workers = [Lines(batcher, time.monotonic) for batcher in batchers]
+
+        def arrive(worker, job):
+            me = Holder(job, job, "lease", 1)
+            return worker.change(pointer, job, lambda at, now: line.arrive(at, me, 0, now)[0], lambda _: True)
+
+        together(lambda n: [arrive(workers[n], job) for job in jobs[n::4]], range(4))
+        found = lines.read(session, pointer)
+        [holder], waiters = found.holders, list(lines.waiters(session, pointer, found))
+        assert sorted([holder.job, *(waiter.job for waiter in waiters)]) == sorted(jobs)
+        assert waiters == sorted(waiters)
+        for worker, waiter in zip(cycle(workers), waiters):
+            leave = partial(lambda run, at, now: line.release(at, [run]), holder.run)
+            [call] = worker.change(pointer, holder.run, leave, lambda _: True).called
+            last, [holder] = holder, arrive(worker, call.waiter.job).holders
+            assert holder.job == waiter.job
+            assert holder.token > last.token
+        for batcher in batchers:
+            batcher.close()
 
     # Rows
 

@@ -47,6 +47,9 @@ class Job:
     next: Job | None = None
     #: Seconds.
     drain_timeout: float | None = None
+    #: Its concurrency key, and the limit there.
+    key: str = ""
+    limit: int = 1
 
 
 class Finding(NamedTuple):
@@ -69,6 +72,10 @@ class Audit:
         self._unexpected = set(self._runs)
         for job in jobs:
             self._check(job)
+        for key, limit in {(job.key, job.limit) for job in jobs if job.key}:
+            self._check_limit(
+                [run for job in jobs if job.key == key for run in runs.get(job.name, ())], limit
+            )
         for name in sorted(self._unexpected):
             kind = "false failure" if "/on_failure/" in name else "stray follow-up"
             self._find(kind, name, "nothing that its job did calls for it")
@@ -130,12 +137,12 @@ class Audit:
         lost = 0
         for run, rerun in zip_longest(runs, runs[1:]):
             last = _is_last(job, run.attempt, max(losses + lost, run.stalls))
-            if last and (rerun or run.ending == "LeaseLost"):
+            if last and (rerun or (run.ending == "LeaseLost" and not job.key)):
                 self._find(kind, job.name, f"run {run.id} was a last attempt, yet did not stand")
             elif rerun and self._handed_over(job, run, rerun):
                 self.explained[HANDED_OVER] += 1
                 continue
-            elif rerun and (limit := self._why_lost(run, rerun.start, self._hid_a_run(job, run, rerun))):
+            elif rerun and (limit := self._why_lost(run, rerun.start, self._taken_sooner(job, run, rerun))):
                 self.explained[limit] += 1
             elif rerun:
                 self._find(kind, job.name, f"no fault explains the loss of run {run.id}")
@@ -153,8 +160,10 @@ class Audit:
         )
         return due <= run.stop < rerun.start and rerun.stalls - run.stalls <= max(0, unnoted)
 
-    def _hid_a_run(self, job: Job, run: Run, rerun: Run) -> bool:
-        """Whether a run between these two was granted to a worker that was lost before it noted a start."""
+    def _taken_sooner(self, job: Job, run: Run, rerun: Run) -> bool:
+        """Whether the run may have lost its job well before the rerun, as to a run that noted nothing."""
+        if job.key:  # It is superseded when its slot is freed, and may then wait for its turn.
+            return True
         return rerun.stalls > run.stalls + 1 and self._losses(job, rerun.start) >= rerun.stalls
 
     def _losses(self, job: Job, until: float) -> int:
@@ -199,7 +208,7 @@ class Audit:
 
         # A late success overturns the report, unless it died with its worker.
         followed = f"{job.name}/on_success" in self._runs
-        if last and last.ending == "end" and (followed or not self._killed_as_it_ended(last)):
+        if last and last.ending == "end" and (followed or not (job.key or self._killed_as_it_ended(last))):
             self._check_success(job, last)
         else:
             self._check_result(job, "JobStalled")
@@ -212,11 +221,29 @@ class Audit:
             stop = min(self._stop(stale), self._stop(newer))
             if stop <= max(stale.start, newer.start):
                 continue
-            freezes = self._timeline.freezes(stale.pid)
-            if any(span.start < newer.start and stop <= span.end + JUST_AFTER for span in freezes):
+            if self._was_frozen(stale, newer):
                 self.explained[OVERLAP] += 1
             else:
                 self._find("unexplained overlap", stale.job, f"runs {stale.id} and {newer.id}")
+
+    def _was_frozen(self, stale: Run, newer: Run) -> bool:
+        """Whether a freeze of the one run's worker explains all of its overlap with the other."""
+        stop, freezes = min(self._stop(stale), self._stop(newer)), self._timeline.freezes(stale.pid)
+        return any(span.start < newer.start and stop <= span.end + JUST_AFTER for span in freezes)
+
+    def _check_limit(self, runs: list[Run], limit: int) -> None:
+        for run in runs:
+            inside = [other for other in runs if other.start < run.start < self._stop(other)]
+            # A worker that was frozen between a grant and its note starts late, beside its replacements.
+            awake = [each for each in inside if not (self._was_frozen(each, run) or self._woke_into(run))]
+            if len(awake) >= limit:
+                self._find("over the limit", run.job, f"run {run.id} joined {[each.job for each in awake]}")
+            elif len(inside) >= limit:
+                self.explained[OVERLAP] += 1
+
+    def _woke_into(self, run: Run) -> bool:
+        freezes = [span for span in self._timeline.freezes(run.pid) if span.end - span.start > SHORTEST_LAPSE]
+        return any(span.start < run.start and self._stop(run) <= span.end + JUST_AFTER for span in freezes)
 
     def _stop(self, run: Run) -> float:
         return min(run.stop, self._timeline.kills.get(run.pid, math.inf))

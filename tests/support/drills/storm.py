@@ -28,7 +28,9 @@ OF_A_WORKER = ("kill", "kill", "freeze", "freeze", "restart")
 OF_A_LINK = ("cut", "silence")
 #: The kinds of job, and their weights.
 MIX = {"bare": 55, "callbacks": 12, "delayed": 10, "piped": 6, "flaky": 5, "at-most-once": 10, "hopeless": 2}
-MIX |= {"draining": 5}
+MIX |= {"draining": 5, "keyed": 8}
+#: The concurrency keys, and their limits.
+KEYS = {f"tenant:{number}": 1 for number in range(6)} | {"provider": 3}
 #: Seconds from one host's deploy to the next one's.
 ROLLOUT_STEP = 1.0
 
@@ -157,6 +159,9 @@ class Storm:
             job.drain_timeout = self._chance.randint(100, 500) / 1000
             # On its last attempt a job has to stay where it is.
             job.max_retries = self._chance.choice([0, 1, job.max_retries, job.max_retries])
+        elif kind == "keyed":
+            job.key = self._chance.choice(list(KEYS))
+            job.limit, job.fails = KEYS[job.key], int(self._chance.random() < 0.1)
         message = self._message(job)
         if kind == "piped":
             job.next = Job(f"{name}/next", job.sent)
@@ -169,7 +174,7 @@ class Storm:
     def _message(self, job: Job) -> Message[Any]:
         [longest] = self._chance.choices([0.02, 0.5, 3 * TTL], [76, 20, 4])
         plan = {"seconds": self._chance.uniform(0, longest), "fails": job.fails}
-        options = {}
+        options = {"concurrency_key": job.key, "concurrency_limit": job.limit} if job.key else {}
         if job.drain_timeout is not None:
             # A worker takes up to a second to notice SIGTERM, and the job has to outlast that.
             plan["seconds"] = self._chance.uniform(1, 3) * TTL

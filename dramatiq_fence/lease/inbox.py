@@ -1,0 +1,48 @@
+"""How a worker hears that one of its runs is cancelled: one row per lease, which the canceller rewrites."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+
+from ..ledger.batcher import GaveUp, KeepWaiting
+from ..ledger.records import Ledger
+from ..model.events import logger
+from ..model.identity import inbox_key
+from ..stores.base import ABSENT
+from .claim import Claim
+
+#: The most seconds between two looks.
+LONGEST_INTERVAL = 2
+
+
+class Inbox:
+    """Looks only for runs that last. A shorter one meets the cancel when it records its outcome."""
+
+    def __init__(self, ledger: Ledger, claims: Callable[[], Iterable[Claim]], ttl: int) -> None:
+        self._ledger = ledger
+        self._claims = claims
+        self._interval = min(ttl / 4000, LONGEST_INTERVAL)
+        #: The runs at the last look, each with the version of the row that its record was read after.
+        self._heard: dict[Claim, str] = {}
+
+    def look(self, keep_waiting: KeepWaiting) -> None:
+        """Read the records of the runs anew if the row has changed. The watchdog stops those that say so."""
+        running = [claim for claim in self._claims() if claim.guard.is_busy and not claim.offline]
+        heard, versions = dict.fromkeys(running, ABSENT), {}
+        for claim in (claim for claim in running if claim in self._heard):
+            if (lease := claim.entry.lease) not in versions:
+                versions[lease] = self._ledger.read(inbox_key(lease), keep_waiting).version
+            heard[claim] = versions[lease]
+            if heard[claim] not in (ABSENT, self._heard[claim]):
+                claim.refresh(keep_waiting)
+        self._heard = heard
+
+    def run(self, closed: threading.Event) -> None:
+        while not closed.wait(self._interval):
+            try:
+                with suppress(GaveUp):
+                    self.look(lambda _: not closed.is_set())
+            except Exception:  # Without this thread no run would be cancelled.
+                logger.exception("Looking for cancelled jobs failed, and will be tried again.")

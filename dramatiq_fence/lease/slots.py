@@ -1,0 +1,167 @@
+"""The slots of concurrency keys: taking one, giving it up, and waking the job that is next.
+
+A slot belongs to a run, and is good for as long as that run has its job's record. So it is held under the
+record's lease, and whatever takes the record from a run has superseded the run before its slot is freed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+
+from dramatiq import Broker, Message
+
+from ..compat import brokers, fetched
+from ..ledger.batcher import GaveUp, KeepWaiting
+from ..ledger.lines import Lines, Rule
+from ..ledger.records import Ledger
+from ..model import identity, line, rules
+from ..model.events import logger
+from ..model.line import Demand, Holder, Line
+from ..model.record import State
+from .lease import Lease, Term
+from .sender import Sender
+
+#: The most milliseconds for which a slot is kept for a job that has been called.
+PATIENCE = 10_000
+MAX_NAME_LENGTH = 200
+
+
+@dataclass
+class Slot:
+    """A run's hold on a concurrency key."""
+
+    pointer: str
+    holder: Holder
+    #: The term under which the line was last seen to have the holder.
+    term: Term
+
+
+@dataclass
+class Arrival:
+    """A job's ticket, and its slot or else how many wait before it."""
+
+    ticket: int
+    slot: Slot | None
+    before_it: int = 0
+
+
+class Slots:
+    """One worker's dealings with the lines. `count_waiters` is told how many jobs wait in the fleet."""
+
+    def __init__(
+        self,
+        lines: Lines,
+        ledger: Ledger,
+        lease: Lease,
+        sender: Sender,
+        broker: Broker,
+        count_waiters: Callable[[int], None],
+    ) -> None:
+        self._lines = lines
+        self._ledger = ledger
+        self._lease = lease
+        self._sender = sender
+        self._broker = broker
+        self._count_waiters = count_waiters
+        self.patience = min(lease.ttl, PATIENCE)
+        #: The lines in which calls were open when this worker last wrote, with when they will have lapsed.
+        self._lapses: dict[str, float] = {}
+
+    def take(
+        self, demand: Demand, job: str, run: str, term: Term, ticket: int, keep_waiting: KeepWaiting
+    ) -> Arrival:
+        """Get the run a slot, or its job a place in the line. A second call finds what the first one got."""
+        me, given = Holder(job, run, term.id, demand.limit), ticket
+
+        def rule(before: Line, now: int) -> Line:
+            nonlocal given
+            after, given = line.arrive(before._replace(name=demand.name[:MAX_NAME_LENGTH]), me, ticket, now)
+            return after
+
+        after = self._change(demand.pointer, job, run, rule, keep_waiting)
+        if holder := after.holder(run):
+            return Arrival(given, Slot(demand.pointer, holder, term))
+        return Arrival(given, None, (after.place_of(job, given) or (0, 0))[1])
+
+    def regain(self, slot: Slot, term: Term, keep_waiting: KeepWaiting) -> bool:
+        """Make sure of a slot after its lease has lapsed. False if other runs have the key by now."""
+        me = slot.holder._replace(lease=term.id)
+        after = self._change(slot.pointer, me.job, me.run, lambda at, _: line.regain(at, me), keep_waiting)
+        slot.term = term
+        return after.holder(me.run) is not None
+
+    def free(self, pointer: str, job: str, run: str, keep_waiting: KeepWaiting) -> None:
+        """Give up a run's slot, that of any superseded run of its job, and one that is kept for the job."""
+        self._change(
+            pointer, job, run, lambda at, _: line.uncall(line.release(at, [run]), [job]), keep_waiting
+        )
+
+    def tend(self, keep_waiting: KeepWaiting) -> None:
+        """Pass on the slots that were kept in vain, and report the waiters, if there have been any."""
+        for pointer, due in list(self._lapses.items()):
+            if due <= self._lease.clock():
+                self._change(pointer, "", identity.random_hex(8), lambda at, _: at, keep_waiting)
+        if (waiting := self._lines.report(keep_waiting)) is not None:
+            self._count_waiters(waiting)
+
+    def _change(self, pointer: str, job: str, by: str, rule: Rule, keep_waiting: KeepWaiting) -> Line:
+        """Apply a rule to the line, less what is out of date in it, and wake the jobs that this calls."""
+
+        def first(before: Line, now: int) -> Line:
+            due = not before.holders or abs(now - before.checked) > self._lease.ttl
+            suspects = [each for each in before.holders if each.run != by and (due or each.job == job)]
+            after = line.release(before, [each.run for each in suspects if self._is_gone(each, keep_waiting)])
+            after = line.lapse(after._replace(checked=now) if due else after, now, self.patience)
+            return rule(after, now)
+
+        after = self._lines.change(pointer, by, first, keep_waiting)
+        woken: set[str] = set()
+        while True:
+            called = {call.waiter.job for call in after.called if call.by == by} - woken
+            passed = [key for key in sorted(called) if not self._wake(pointer, key, keep_waiting)]
+            if not passed:
+                break
+            woken |= called.difference(passed)
+            after = self._lines.change(pointer, by, partial(_without_calls, passed), keep_waiting)
+        if after.called:
+            self._lapses[pointer] = self._lease.clock() + self.patience / 1000
+        else:
+            self._lapses.pop(pointer, None)
+        return after
+
+    def _is_gone(self, holder: Holder, keep_waiting: KeepWaiting) -> bool:
+        entry = self._ledger.read(holder.job, keep_waiting).entry
+        if entry is None:  # The store has lost the record, or somebody had it forgotten.
+            return not self._ledger.is_live(holder.lease, keep_waiting)
+        return not rules.keeps_slot(entry, holder.run)
+
+    def _wake(self, pointer: str, job: str, keep_waiting: KeepWaiting) -> bool:
+        """Send a waiter the copy that ends its wait, if we can. False if the job waits no more."""
+        entry = self._ledger.read(job, keep_waiting).entry
+        if not (entry and entry.state is State.WAITING and entry.concurrency_pointer == pointer):
+            return False
+        if entry.wakes and not entry.ticket:
+            return False  # It is snoozed.
+        message = None
+        with suppress(Exception):
+            message = Message.decode(entry.body)
+        if message and brokers.can_send_unseen(self._broker, message):
+            copy = identity.copy_of_ours(message, {identity.WAKES: [entry.run, 0]})
+            try:
+                send = partial(self._sender.send_once, copy, None)
+                sent = self._sender.insist(send, keep_waiting, lambda error, _: not brokers.is_passing(error))
+                with suppress(Exception):  # Then it has to come up through the queue.
+                    fetched.move_to_head(self._broker, sent)
+            except GaveUp:
+                raise
+            except Exception as error:
+                text = "The job %r could not be woken (%s), and waits until it comes back by itself."
+                logger.warning(text, str(message.message_id)[:200], type(error).__name__)
+        return True
+
+
+def _without_calls(jobs: list[str], before: Line, now: int) -> Line:
+    return line.uncall(before, jobs)
