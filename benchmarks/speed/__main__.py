@@ -11,13 +11,14 @@ from rich.progress import track
 from benchmarks.docs import machine, markdown_table, write_section
 from tests.support.fleet import ROOT
 
-from . import chart, footprint, idle, looks, recovery, scale, throughput
+from . import chart, footprint, idle, keys, looks, recovery, scale, throughput
 from .bench import STORES, Bench
 
 PARTS = {
     "throughput": throughput.throughput,
     "latency": throughput.latency,
     "payloads": throughput.payloads,
+    "keys": keys.keys,
     "calls": footprint.calls,
     "idle": idle.idle,
     "looks": looks.looks,
@@ -46,6 +47,7 @@ def parse():
     add("--threads", type=int, help="per process, for throughput")
     add("--processes", type=int, default=1, help="for throughput")
     add("--job-ms", type=int, help="how long a job sleeps, for throughput")
+    add("--kind", choices=throughput.KINDS, help="of job, for throughput")
     add("--jobs", type=int, help="per run, for throughput and memory")
     add("--rounds", type=int, default=3)
     add("--chart", type=Path, default=ROOT / "build" / "throughput.svg")

@@ -58,6 +58,11 @@ class Probe(dramatiq.Middleware):
         path.write_text(json.dumps({**self.figures, "runs": list(self.runs)}))
 
 
+class EmptyHook(dramatiq.Middleware):
+    def after_process_message(self, broker, message, *, result=None, exception=None):
+        pass
+
+
 def build(config):
     url, namespace = config["broker_url"], config["namespace"]
     probe, notes = Probe(config), Notes(config["folder"])
@@ -66,8 +71,7 @@ def build(config):
         broker.add_middleware(Fence(listeners=[probe], **config["fence"]))
     recipe = Recipe(url, 60_000) if config.get("recipe") else None
 
-    @dramatiq.actor(broker=broker)
-    def job(number, seconds):
+    def perform(number, seconds=0):
         def work():
             if seconds:
                 time.sleep(seconds)
@@ -75,6 +79,10 @@ def build(config):
             return ""
 
         recipe.once(f"{namespace}:{number}", work) if recipe else work()
+
+    @dramatiq.actor(broker=broker)
+    def job(number, seconds):
+        perform(number, seconds)
 
     @dramatiq.actor(broker=broker)
     def wait(name):
@@ -88,8 +96,20 @@ def build(config):
 
         @dramatiq.actor(broker=broker, store_results=True)
         def echo(number, text):
-            probe.ran(number)
+            perform(number)
             return text
+
+        @dramatiq.actor(broker=broker, store_results=True, on_success="succeeded")
+        def everyday(number, seconds):
+            perform(number, seconds)
+            return {"order": number, "status": "paid"}
+
+        @dramatiq.actor(broker=broker)
+        def succeeded(message, result):
+            perform(config["jobs"] // 2 + result["order"])
+
+    if config.get("hook"):
+        broker.add_middleware(EmptyHook())
 
     return broker
 

@@ -59,13 +59,13 @@ class Bench(ExitStack):
         return self._postgres.new_database()
 
     @contextmanager
-    def fleet(self, variant, fence=(), **config):
+    def fleet(self, variant, fence=(), app="benchmarks.speed.app", **config):
         """`variant` is plain, recipe, or the store of a fence."""
         namespace = f"fence-bench-{uuid.uuid4().hex[:8]}"
         fence = {"store": self.store_url(variant), **dict(fence)} if variant in STORES else None
         (folder := self.folder / namespace).mkdir()
         config.update(namespace=namespace, recipe=variant == "recipe")
-        with Fleet(folder, self.broker_url, fence=fence, app="benchmarks.speed.app", **config) as fleet:
+        with Fleet(folder, self.broker_url, fence=fence, app=app, **config) as fleet:
             try:
                 yield fleet
             finally:
@@ -91,13 +91,13 @@ def forget(fleet, keys):
     session.close()
 
 
-def fill_queue(fleet, jobs, seconds=0):
+def fill_queue(fleet, jobs, argument=0, actor_name="job"):
     """What `send` does, a thousand at a time. Returns the message ids."""
-    broker, actor, ids = fleet.broker, fleet.broker.get_actor("job"), []
+    broker, actor, ids = fleet.broker, fleet.broker.get_actor(actor_name), []
     for start in range(0, jobs, 1000):
         batch = {}
         for number in range(start, min(start + 1000, jobs)):
-            message = actor.message_with_options(args=(number, seconds), redis_message_id=str(uuid.uuid4()))
+            message = actor.message_with_options(args=(number, argument), redis_message_id=str(uuid.uuid4()))
             batch[message.options["redis_message_id"]] = message.encode()
             ids.append(message.message_id)
         broker.client.hset(f"{broker.namespace}:default.msgs", mapping=batch)
@@ -121,10 +121,17 @@ def finish(fleet):
     return figures
 
 
-def jobs_per_second(bench, variant, *, jobs, threads, seconds=0, processes=1, fence=()):
-    """From the end of the first job to the end of the last, on a queue that was filled beforehand."""
-    with bench.fleet(variant, fence, jobs=jobs) as fleet:
-        ids = fill_queue(fleet, jobs, seconds)
+def jobs_per_second(bench, variant, *, jobs, threads, seconds=0, processes=1, fence=(), kind="bare"):
+    """From the end of the first job to the end of the last, on a queue that was filled beforehand.
+
+    An everyday job has not ended until its callback has.
+    """
+    runs = jobs * 2 if kind == "everyday" else jobs
+    with bench.fleet(variant, fence, jobs=runs, results=kind != "bare", hook=kind == "everyday") as fleet:
+        argument = "x" * 1_000_000 if kind == "large" else seconds
+        ids = fill_queue(
+            fleet, jobs, argument, {"bare": "job", "everyday": "everyday", "large": "echo"}[kind]
+        )
         fleet.worker(threads=threads, processes=processes, env={})
         busy = [each for each in finish(fleet) if each["first"]]
         if "namespace" in dict(fence):

@@ -12,7 +12,7 @@ COLOURS = {"recipe": "#999999", "redis": "#D55E00", "postgres": "#0072B2", "sqli
 
 def draw(ratios, path):
     """`ratios`: for each kind of work and each variant, the ratio of every round."""
-    figure = Figure(figsize=(8, 3.4), layout="constrained")
+    figure = Figure(figsize=(11, 3.6), layout="constrained")
     axes = figure.subplots()
     variants = list(next(iter(ratios.values())))
     width = 0.8 / len(variants)
@@ -25,9 +25,9 @@ def draw(ratios, path):
         bars = axes.bar(
             centres, medians, width * 0.9, yerr=[below, above], color=COLOURS[variant], label=LABELS[variant]
         )
-        axes.bar_label(bars, fmt="%.2f", label_type="center", color="white")
+        axes.bar_label(bars, fmt="%.2f", label_type="center", color="white", fontsize=7)
     axes.axhline(1, color="black", linewidth=0.8, linestyle="--")
-    axes.set_xticks(range(len(ratios)), list(ratios))
+    axes.set_xticks(range(len(ratios)), [work.replace(", ", "\n") for work in ratios])
     axes.set_ylabel("Throughput (plain Dramatiq = 1)")
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside upper center", ncols=len(variants), frameon=False)

@@ -8,8 +8,17 @@ from tests.support.notes import wait_until
 
 from .bench import LABELS, finish, in_turn, jobs_per_second, spread, waiting
 
-#: Threads, and milliseconds per job.
-WORKLOADS = [(8, 0), (64, 0), (8, 50)]
+#: Each kind of job, with its name and the jobs of one run.
+KINDS = {"everyday": ("Everyday", 2000), "bare": ("No-op", 4000), "large": ("1 MB", 100)}
+#: The kind, the threads, and milliseconds per job.
+WORKLOADS = [
+    ("everyday", 8, 0),
+    ("everyday", 64, 0),
+    ("bare", 8, 0),
+    ("bare", 64, 0),
+    ("large", 8, 0),
+    ("bare", 8, 50),
+]
 SPANS = {"start_ms": "the actor runs", "job_ms": "the ack"}
 
 
@@ -17,17 +26,18 @@ def throughput(bench):
     options = bench.options
     variants = ["plain", "recipe", *options.stores]
     workloads = WORKLOADS
-    if options.threads or options.job_ms is not None:
-        workloads = [(options.threads or 8, options.job_ms or 0)]
+    if options.kind or options.threads or options.job_ms is not None:
+        workloads = [(options.kind or "everyday", options.threads or 8, options.job_ms or 0)]
     rows, bench.ratios = [["Work", "Plain Dramatiq, jobs/s", *(LABELS[name] for name in variants[1:])]], {}
-    for threads, length in workloads:
-        work = f"{f'{length} ms' if length else 'No-op'} jobs, {threads} threads"
-        jobs = options.jobs or (max(3000 // length, 5) * threads if length else 4000) * options.processes
+    for kind, threads, length in workloads:
+        label, usual = KINDS[kind]
+        work = f"{f'{length} ms' if length else label} jobs, {threads} threads"
+        jobs = options.jobs or (max(3000 // length, 5) * threads if length else usual) * options.processes
         load = {"jobs": jobs, "threads": threads, "seconds": length / 1000, "processes": options.processes}
         rates = defaultdict(list)
         for number in bench.progress(range(options.rounds), work):
             for variant in in_turn(variants, number):
-                rates[variant].append(jobs_per_second(bench, variant, **load))
+                rates[variant].append(jobs_per_second(bench, variant, kind=kind, **load))
         ratios = bench.ratios[work] = {
             name: [rate / plain for rate, plain in zip(rates[name], rates["plain"], strict=True)]
             for name in variants[1:]
