@@ -58,16 +58,19 @@ class Acks:
         """Stop counting the message against the prefetch."""
         self._consumer.queued_message_ids.discard(message._message.message_id)
 
-    def before_next(self) -> None:
+    def before_next(self) -> bytes | None:
+        """Send the acks that are due. Returns the bytes of the next message, if it has been fetched."""
         consumer = self._consumer
         if consumer.message_cache:
             self._last_message = time.monotonic()
-            return
+            data: bytes | None = consumer.message_cache[0]
+            return data
         if time.monotonic() - self._flushed > GATHER:
             self.flush()
         # Threads that share round trips end their jobs together, and would all wait out a long backoff.
         if consumer.misses > 1 and self.busy and len(consumer.queued_message_ids) >= consumer.prefetch:
             consumer.misses = 1
+        return None
 
     def keep_alive(self) -> None:
         """Send the acks, and the heartbeat that a consumer gives only by fetching."""

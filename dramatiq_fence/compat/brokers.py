@@ -19,6 +19,8 @@ from ..model.identity import fingerprint
 from . import rows
 
 WEEK = 7 * 86_400_000
+#: The attribute of a MessageProxy that has its bytes, where they are known. It saves encoding them again.
+AS_FETCHED = "_fence_as_fetched"
 #: Errors after which the same write may well succeed, by package and class name.
 PASSING = {
     ("builtins", "OSError"),
@@ -116,8 +118,8 @@ def unwrap(message: MessageProxy) -> Message[Any]:
 
 def describe(message: MessageProxy) -> identity.Job:
     """The delivery as the rules see it, with what its broker says of this copy."""
-    redelivered = vars(message).get("redelivered")
-    job = identity.describe(unwrap(message), bool(redelivered), copy_id(message))
+    redelivered, body = vars(message).get("redelivered"), vars(message).pop(AS_FETCHED, b"")
+    job = identity.describe(unwrap(message), bool(redelivered), copy_id(message), body)
     return (
         job if redelivered is None else job._replace(sending=f"@{message.options.get(identity.SENDING, '')}")
     )

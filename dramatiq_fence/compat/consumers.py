@@ -8,7 +8,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 from weakref import WeakSet
 
 from dramatiq import Broker, Consumer, MessageProxy, Worker
@@ -20,6 +20,8 @@ from . import brokers, draining, row_consumers
 from .acks import Acks
 from .fetched import fetched_key
 from .rows import Rows
+
+T = TypeVar("T")
 
 
 class Owner(Protocol):
@@ -122,8 +124,7 @@ class _Consumer(Consumer):
         return getattr(self.inner, name)
 
     def __next__(self) -> MessageProxy | None:
-        if self.acks:
-            _reach(self.acks.before_next)
+        data = _reach(self.acks.before_next) if self.acks else None
         if self.has_to_recover:
             _reach(self._recover)
         thread = threading.current_thread()
@@ -136,6 +137,8 @@ class _Consumer(Consumer):
                 return None
         message = next(self.inner)
         if message is not None and message.options.get("eta") is None:
+            if data:
+                vars(message)[brokers.AS_FETCHED] = data
             if self._consumers.owner.passes_on(message):
                 _reach(self.inner.ack, message)
                 return None
@@ -206,10 +209,10 @@ class _Consumer(Consumer):
         self.inner.close()
 
 
-def _reach(call: Callable[..., None], *arguments: object) -> None:
+def _reach(call: Callable[..., T], *arguments: object) -> T:
     # A driver's own error would end the consumer's thread, or leave a message unacked for good.
     try:
-        call(*arguments)
+        return call(*arguments)
     except Exception as error:
         if isinstance(error, ConnectionClosed) or not brokers.is_passing(error):
             raise

@@ -73,8 +73,13 @@ class Hook(NamedTuple):
         if self.own:
             return self.own
         kind = type(self.middleware)
-        found = next(vars(base)[self.name] for base in kind.__mro__ if self.name in vars(base))
-        return found.__get__(self.middleware, kind) if hasattr(found, "__get__") else found  # type: ignore[no-any-return]
+        found: Any = kind.__dict__.get(self.name) or next(
+            vars(base)[self.name] for base in kind.__mro__ if self.name in vars(base)
+        )
+        bound: Callable[..., None] = (
+            found.__get__(self.middleware, kind) if hasattr(found, "__get__") else found
+        )
+        return bound
 
 
 def tap(middleware: Middleware, around: Callable[..., None]) -> None:
@@ -99,8 +104,12 @@ def disarm(broker: Broker, message: MessageProxy) -> None:
 
 def max_retries(broker: Broker, actor: Actor[Any, Any], message: Message[Any]) -> int | None:
     """The number of retries that Retries allows the message, or None where it goes by no number."""
-    retries = next((each for each in reversed(broker.middleware) if isinstance(each, Retries)), None)
-    if retries is None or actor.options.get("retry_when", retries.retry_when) is not None:
+    for retries in reversed(broker.middleware):
+        if isinstance(retries, Retries):
+            break
+    else:
+        return None
+    if actor.options.get("retry_when", retries.retry_when) is not None:
         return None
     limit = message.options.get("max_retries", actor.options.get("max_retries", retries.max_retries))
     return limit if isinstance(limit, int | float) else None  # type: ignore[return-value]

@@ -41,7 +41,6 @@ class Delivery:
 
     claim: Claim | None = None
     ending: Ending | None = None
-    _saved: Saved | None = None
     follow_ups: FollowUps
     #: What `current_attempt` has returned for it.
     attempt: Any = None
@@ -131,9 +130,15 @@ class Delivery:
 
     @property
     def saved(self) -> Saved:
-        """What the job keeps beside its record. The first to ask for it is the job's own thread."""
-        self._saved = self._saved or Saved(self.held)
-        return self._saved
+        """What the job keeps beside its record. Of several threads that ask at once, all get the same."""
+        saved: Saved = vars(self).get("_saved") or vars(self).setdefault("_saved", Saved(self.held))
+        return saved
+
+    @property
+    def has_saved(self) -> bool:
+        """Whether any run of the job has kept something beside its record."""
+        entry = self.held.seen.entry
+        return "_saved" in vars(self) or bool(entry and entry.steps)
 
     @property
     def is_dead_letter(self) -> bool:
@@ -155,5 +160,6 @@ class Delivery:
             self.ending.clear()
         if self.claim:
             self.claim.guard.ending.clear()
-        self.attempt = self.refusal = self._saved = None
-        vars(self).pop("follow_ups", None)
+        self.attempt = self.refusal = None
+        for part in ("_saved", "follow_ups"):
+            vars(self).pop(part, None)

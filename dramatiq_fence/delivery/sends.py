@@ -91,6 +91,8 @@ def enqueue_now(delivery: Delivery, name: str, *, is_committed: bool = False) ->
 
 def enqueue_pending(delivery: Delivery) -> None:
     """Enqueue, as follow-ups, the sends that any run of the job has stored and not marked."""
+    if not delivery.has_saved:
+        return
     saved, claim, broker = delivery.saved, delivery.held, delivery.installation.broker
     for label, data in list(saved.values.items()):
         if not (label.startswith(labels.SEND) and data.startswith(sends.PENDING)):

@@ -86,7 +86,8 @@ class RecordCheck:
             if verdict is KeyVerdict.TAKE and not claim.is_cancelled:
                 if not concurrency.take_slot(self._slots, delivery):
                     return Phase.IN_LINE
-                delivery.saved.load()
+                if delivery.has_saved:
+                    delivery.saved.load()
             # The claim may have waited for the store for longer than the lease that it names.
             if not (concurrency.begin(delivery) and claim.await_cover()):
                 delivery.emit("job_deferred", reason="held")

@@ -34,7 +34,8 @@ GROUP = "group_completion_uuid"
 WORKFLOW = "workflow_completion_callbacks"
 
 _is_uuid = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}").fullmatch
-_canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
+_is_derived = re.compile(r"([0-9a-f]{8}):([0-9a-f]{32})").fullmatch
+_quoted = json.JSONEncoder().encode
 # Our own generator: an actor may seed the shared one, and os.urandom gives up the GIL on every call.
 _random = random.Random()
 if hasattr(os, "register_at_fork"):
@@ -69,11 +70,13 @@ class Job(NamedTuple):
 
 
 def random_hex(length: int) -> str:
-    return _random.randbytes(length // 2).hex()
+    return f"{_random.getrandbits(4 * length):0{length}x}"
 
 
 def fingerprint(*parts: object) -> str:
-    return blake2b(_canonical([str(part) for part in parts]).encode(), digest_size=16).hexdigest()
+    """A hash of the parts' texts as a JSON array."""
+    array = f"[{','.join(map(_quoted, map(str, parts)))}]"
+    return blake2b(array.encode(), digest_size=16).hexdigest()
 
 
 def id_key(message_id: object) -> str:
@@ -88,7 +91,7 @@ def alias_key(message_id: object) -> str:
 
 
 def has_alias(job: Job) -> bool:
-    return job.key != job.message_id and job.key != id_key(job.message_id)
+    return job.derived or (job.key != job.message_id and job.key != id_key(job.message_id))
 
 
 def pointer_key(actor_name: str, idempotency_key: str) -> str:
@@ -121,15 +124,16 @@ def _owner_mark(message: Message[Any]) -> str:
 def _derived_key(message: Message[Any]) -> str:
     # The mark keeps a message that merely copied another's options from being taken for that job.
     option = message.options.get(DERIVED)
-    if option and (match := re.fullmatch(_owner_mark(message) + ":([0-9a-f]{32})", str(option))):
-        return match[1]
-    return ""
+    match = option and _is_derived(str(option))
+    return match[2] if match and match[1] == _owner_mark(message) else ""
 
 
 def job_key(message: Message[Any]) -> str:
+    return _derived_key(message) or _own_key(message)
+
+
+def _own_key(message: Message[Any]) -> str:
     options = message.options
-    if derived := _derived_key(message):
-        return derived
     if WORKFLOW in options:
         # dramatiq-workflow may send one message several times, and stamps each anew.
         return fingerprint("workflow", message.message_id, message.message_timestamp)
@@ -143,13 +147,13 @@ def attempt_of(message: Message[Any]) -> int:
     return retries if isinstance(retries, int) else 0
 
 
-def describe(message: Message[Any], redelivered: bool = False, copy_id: str = "") -> Job:
-    """Call it before any hook has seen the message: they change it in place."""
+def describe(message: Message[Any], redelivered: bool = False, copy_id: str = "", body: bytes = b"") -> Job:
+    """Call it before any hook has seen the message: they change it in place. `body`: as it was fetched."""
     try:
-        body = message.encode()
+        body = body or message.encode()
     except Exception:
         body = b""
-    created = message.message_timestamp
+    created, derived = message.message_timestamp, _derived_key(message)
     digests = arguments.digests(message.args, message.kwargs)
     match message.options.get(WAKES):
         case [str(woken_run), int(wakes)]:
@@ -157,13 +161,13 @@ def describe(message: Message[Any], redelivered: bool = False, copy_id: str = ""
         case _:
             woken_run, wakes = "", 0
     return Job(
-        job_key(message),
+        derived or _own_key(message),
         str(message.message_id),
         message.actor_name,
         created if isinstance(created, int | float) else 0,
         digests[0],
         attempt_of(message),
-        bool(_derived_key(message)),
+        bool(derived),
         str(message.options.get(NONCE, "")),
         copy_id,
         redelivered,
