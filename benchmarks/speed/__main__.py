@@ -11,7 +11,7 @@ from rich.progress import track
 from benchmarks.docs import machine, markdown_table, write_section
 from tests.support.fleet import ROOT
 
-from . import chart, footprint, idle, keys, looks, recovery, scale, throughput
+from . import chart, footprint, idle, keys, looks, plumbing, recovery, scale, throughput
 from .bench import STORES, Bench
 
 PARTS = {
@@ -26,6 +26,7 @@ PARTS = {
     "history": scale.history,
     "ceiling": scale.ceiling,
     "recovery": recovery.recovery,
+    "plumbing": plumbing.plumbing,
 }
 
 

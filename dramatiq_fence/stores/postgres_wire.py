@@ -1,6 +1,7 @@
 """Runs statements through libpq's non-blocking calls.
 
-psycopg's cursors have no client-side timeout, and cost several times the CPU.
+psycopg's cursors have no client-side timeout, and cost several times the CPU (see "Plumbing" in
+docs/performance.md).
 """
 
 from __future__ import annotations

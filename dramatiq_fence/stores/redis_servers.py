@@ -187,6 +187,7 @@ class Server:
             return _Single(self.settings, timeout)
         follow = self._follow_sentinel if self.service else self._follow_node
         problem: Exception | None = None
+        # Not redis-py's Sentinel: it goes on asking whichever answered last, with no timeout of ours.
         # One that hangs costs a whole timeout. One that is cut off from the rest gives the same stale answer.
         for guide in sorted(self.guides, key=lambda each: (self.failed.get(_address(each), False), random())):
             try:
@@ -232,7 +233,7 @@ def _address(settings: Settings) -> str:
 
 
 class _Single:
-    """One bare connection: a client's layers cost more CPU than all else that the fence does for a job."""
+    """One bare connection: a client's layers take over twice the CPU for a call."""
 
     def __init__(self, settings: Settings, timeout: float) -> None:
         settings = settings | {"socket_timeout": timeout, "socket_connect_timeout": timeout}
@@ -242,7 +243,7 @@ class _Single:
         self.connection: Any = kind(**settings, **NO_SETINFO, retry=Retry(NoBackoff(), 0), protocol=2)
 
     def write(self, commands: Sequence[Command]) -> None:
-        # By hand: redis-py's packer is the dearest part of a round trip.
+        # By hand: redis-py's packer makes a round trip dearer (see "Plumbing" in docs/performance.md).
         parts = []
         for command in commands:
             values = [value if type(value) is bytes else str(value).encode() for value in command]

@@ -11,8 +11,8 @@ from dramatiq_fence.model.rules import Action, Decision
 
 pytest.importorskip("greenlet")
 
-from .history import CRASHES_END, FINAL, LAST_SPARED, NOT_LOST, ONCE, ONE_AT_A_TIME, Broken
-from .machine import search, strike_each_step_of_a_bare_job
+from .history import CRASHES_END, FINAL, LAST_SPARED, NOT_LOST, ONCE, ONE_AT_A_TIME, WITHIN_LIMIT, Broken
+from .machine import FleetWithKeys, search, strike_each_step_of_a_bare_job
 
 # Each gets the real rule, and then the rule's own arguments.
 
@@ -98,6 +98,12 @@ def test_planted_bug_is_found(monkeypatch, name, bug, promises):
 def test_interrupting_a_last_attempt_is_found(monkeypatch):
     monkeypatch.setattr("dramatiq_fence.lease.claim.Guard", lambda spared, has_key: Guard(False, has_key))
     assert_found([LAST_SPARED])
+
+
+def test_taking_a_slot_from_a_live_holder_is_found(monkeypatch):
+    monkeypatch.setattr(rules, "keeps_slot", lambda entry, run: False)
+    with pytest.raises(Broken, match=WITHIN_LIMIT):
+        search(500, shrink=False, machine=FleetWithKeys)
 
 
 def test_acking_a_job_that_is_not_settled_is_found(monkeypatch):
