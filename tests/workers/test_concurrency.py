@@ -7,6 +7,7 @@ import pytest
 from dramatiq_fence.model.identity import FALLBACK
 from tests.support.notes import wait_until
 from tests.support.released import released_code, start_worker
+from tests.support.servers import RedisServer
 
 KEY = {"concurrency_key": "tenant"}
 HELD = [["gate", "go"]]
@@ -49,13 +50,14 @@ def test_a_killed_holders_slot_is_free_on_proof_of_its_death(make_fleet, store_u
     assert fleet.notes.of("start", "waiter")[0]["stalls"] == 0
 
 
-def test_a_slot_is_freed_by_a_worker_that_cannot_run_the_dead_holders_job(fleet):
+def test_a_slot_is_freed_by_a_worker_that_cannot_run_the_dead_holders_job(make_fleet):
+    fleet = make_fleet(fence={"lease_ttl": LONG})
     doomed = fleet.worker()
     fleet.send("holder", HELD, **KEY)
     fleet.notes.wait("start", "holder")
     queue_up(fleet, "waiter", actor="bare_job")
     doomed.kill()
-    fleet.worker(without_actor="job", fence={"journal": False})
+    fleet.worker(without_actor="job")
     fleet.notes.wait("end", "waiter")
 
 
@@ -113,8 +115,8 @@ def test_a_woken_job_goes_ahead_of_a_backlog(make_fleet):
     assert [note["job"] for note in fleet.notes.of("start")].index("waiter") < 15
 
 
-def test_a_job_with_a_key_waits_for_the_store_though_others_run_without_it(make_fleet, redis_server):
-    with type(redis_server)() as store:
+def test_a_job_with_a_key_waits_for_the_store_though_others_run_without_it(make_fleet):
+    with RedisServer() as store:
         fleet = make_fleet(fence={"store": store.url, "on_store_error": "run"})
         fleet.worker()
         store.kill()
@@ -124,6 +126,21 @@ def test_a_job_with_a_key_waits_for_the_store_though_others_run_without_it(make_
         assert not fleet.notes.of("start", "keyed")
         store.start()
         fleet.notes.wait("on_success", "keyed")
+        assert fleet.notes.of("start", "keyed")[0]["token"] == 1
+
+
+def test_a_last_attempt_with_a_key_is_interrupted_when_its_lease_lapses_and_then_fails(make_fleet):
+    with RedisServer() as store:
+        fleet = make_fleet(fence={"store": store.url})
+        fleet.worker()
+        for name, options in {"keyed": KEY, "plain": {}}.items():
+            fleet.send(name, HELD, max_retries=0, **options)
+            fleet.notes.wait("start", name)
+        store.kill()
+        fleet.notes.wait("interrupted", "keyed")
+        store.start()
+        fleet.notes.wait("on_failure", "keyed", type="JobStalled")
+        assert not fleet.notes.of("interrupted", "plain")
 
 
 def test_a_released_worker_runs_a_waiter_and_does_not_drop_it(make_fleet, tmp_path_factory):
