@@ -20,6 +20,7 @@ from importlib.util import find_spec
 
 import dramatiq
 import pytest
+import redis
 from dramatiq.brokers.redis import RedisBroker
 from dramatiq.brokers.stub import StubBroker
 from dramatiq.middleware import AsyncIO, GroupCallbacks, TimeLimit
@@ -305,8 +306,12 @@ def no_collection():
 
 @pytest.mark.parametrize("ending", ["dead letter", "retries", "throws"])
 def test_a_failed_jobs_locals_are_freed_without_a_collection(make_broker, on_redis, no_collection, ending):
+    # Redis before 7.2 refuses the CLIENT SETINFO of a new connection, and redis-py 5.0 leaves that error in
+    # a cycle. If a retry had to connect, the cycle would hold the job's exception as the error's context.
+    # So there is one connection, and the first send opens it.
+    pool = redis.BlockingConnectionPool.from_url(on_redis.pop("url"), max_connections=1)
     # Not on StubBroker, which keeps a dead letter's exception on purpose.
-    broker, buffers = make_broker(**on_redis), []
+    broker, buffers = make_broker(**on_redis, client=redis.Redis(connection_pool=pool)), []
     options = {
         "dead letter": {"max_retries": 0},
         "retries": {"max_retries": 2},
