@@ -1,7 +1,7 @@
 """Dramatiq raises its interrupts from another thread, so one can land in any frame of the fence.
 
 Each test raises TimeLimitExceeded at the first entry into a function of the package after a job's
-before-hooks, then with new jobs at the second, and so on until the end of that thread's next job.
+before-hooks, then with new jobs at the second, and so on until the same point of that thread's next job.
 """
 
 import asyncio
@@ -43,6 +43,7 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning"),
     pytest.mark.filterwarnings("ignore:coroutine .* was never awaited"),
     pytest.mark.timeout(400),
+    pytest.mark.slow,
 ]
 
 
@@ -62,7 +63,7 @@ class Trap:
         self.thread = None
         #: Where the interrupt was raised, and the job whose attempt it is allowed to fail.
         self.place = self.may_fail = None
-        self._entries_left, self._jobs_left = n, 2
+        self._entries_left = n
         self._actor_code = actor_code
         self._lock = threading.Lock()
         self._others_begun = 0
@@ -74,7 +75,10 @@ class Trap:
         if first:
             self.may_fail = name
             sys.setprofile(self._watch)
-        elif self.thread is not threading.current_thread():
+        elif self.thread is threading.current_thread():
+            sys.setprofile(None)
+            self.over.set()
+        else:
             # The other thread does one job alongside, and then leaves the rest for the trapped one.
             self._others_begun += 1
             if self._others_begun > 1:
@@ -91,14 +95,8 @@ class Trap:
                 raise TimeLimitExceeded  # Python removes a profiler that raises.
         elif event == "call" and is_delivery:
             self.may_fail = frame.f_locals["message"].args[0]
-        elif event == "return" and code in self._actor_code:
+        elif event == "return" and (is_delivery or code in self._actor_code):
             self.may_fail = None
-        elif event == "return" and is_delivery:
-            self.may_fail = None
-            self._jobs_left -= 1
-            if self._jobs_left == 0:
-                sys.setprofile(None)
-                self.over.set()
 
 
 class Rig(dramatiq.Middleware):
@@ -170,7 +168,7 @@ class Rig(dramatiq.Middleware):
         messages = {name: self.send(name) for name in JOBS}
         bystanders = {name: self.broker.get_actor("bystander").send(name) for name in BYSTANDERS}
         self.trap.sent.set()
-        assert self.trap.over.wait(PATIENCE), "the trapped thread never got to the end of its next job"
+        assert self.trap.over.wait(PATIENCE), "the trapped thread never got to its next job"
         drain(self.broker)
         self.check_that_the_worker_goes_on(worker)
         for name, message in messages.items():
