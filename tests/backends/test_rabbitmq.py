@@ -219,8 +219,8 @@ def test_a_resent_dead_letter_runs_though_a_worker_had_prefetched_it(redis_url, 
         site.fleet.broker.enqueue(letter)
     else:
         site.channel.basic_publish("", "default", letter.encode())
-    time.sleep(0.5)
-    assert site.state().message_count == 0
+    wait_until(lambda: not site.state().message_count, what="the worker to prefetch the letter")
+    time.sleep(0.5)  # For whatever the worker does with a message that it has fetched.
     if end == "kill":
         worker.kill()
     else:
@@ -238,8 +238,8 @@ def test_a_stopping_worker_gives_back_what_it_has_not_begun_and_keeps_its_job(re
     site.notes.wait("start")
     site.fleet.send("prefetched")
     site.fleet.send("delayed", delay=600_000)
-    time.sleep(0.5)
-    assert site.state().message_count == site.state("default.DQ").message_count == 0
+    wait_until(lambda: site.state().message_count == site.state("default.DQ").message_count == 0)
+    time.sleep(0.5)  # For whatever the worker does with a message that it has fetched.
     stopping.main.terminate()
     wait_until(lambda: site.state().message_count == site.state("default.DQ").message_count == 1)
     assert site.state().consumer_count == 0

@@ -1,5 +1,6 @@
 """What the fence relies on in Dramatiq, pinned against the installed version. No fence is involved."""
 
+import sys
 import threading
 import time
 
@@ -196,6 +197,9 @@ def test_an_interrupt_waits_behind_a_system_call():
     release.acquire()
     (thread := threading.Thread(target=blocked)).start()
     entered.wait()
+    # The thread can give up the GIL in `set`, where the interrupt would land at once.
+    acquiring = blocked.__code__.co_firstlineno + 3
+    wait_until(lambda: sys._current_frames()[thread.ident].f_lineno == acquiring)
     time.sleep(0.1)
     raise_thread_exception(thread.ident, Interrupt)
     assert not landed.wait(0.1)

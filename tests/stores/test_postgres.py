@@ -308,14 +308,6 @@ class TestFaults:
     def test_a_silent_network_ends_a_call(self, session, connect, make_pool, proxy, postgres_url, pool):
         written, url = put(session), proxy.url(postgres_url)
         proxied = connect(url if pool is None else make_pool(url, **pool), timeout=1)
-        proxied.get("job")
-        proxy.silence()
-        with pytest.raises(StoreError, match="no answer"):
-            proxied.get("job")
-        assert proxy.dropped_bytes
-        with pytest.raises(StoreError, match="timeout expired"):
-            proxied.get("job")
-        proxy.heal()
 
         def answers():
             try:
@@ -323,6 +315,14 @@ class TestFaults:
             except StoreError:
                 return False
 
+        wait_until(answers)  # On a busy machine, connecting can outlast the timeout.
+        proxy.silence()
+        with pytest.raises(StoreError, match="no answer"):
+            proxied.get("job")
+        assert proxy.dropped_bytes
+        with pytest.raises(StoreError, match="timeout expired"):
+            proxied.get("job")
+        proxy.heal()
         wait_until(answers)
 
     def test_a_wait_lets_other_greenlets_run(self, store, proxy, postgres_url):

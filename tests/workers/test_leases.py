@@ -10,6 +10,8 @@ from tests.support.notes import wait_until
 
 GATE = [["gate", "go"]]
 DIE = [["die"]]
+#: For tests in which every death is proven. No lease expires, however busy the machine is.
+LONG_TTL = {"lease_ttl": 60_000}
 
 
 def test_a_job_that_outlasts_many_ttls_runs_once_among_workers_with_other_ttls(fleet):
@@ -142,7 +144,7 @@ def test_with_no_proof_a_killed_workers_job_restarts_within_two_ttls(make_fleet,
     ("options", "runs"), [({"max_stalls": 2}, 3), ({"max_stalls": 0}, 1), ({"max_retries": 0}, 1)]
 )
 def test_a_job_that_kills_its_worker_runs_a_bounded_number_of_times(make_fleet, options, runs):
-    fleet = make_fleet(fence={"lease_ttl": 1000})
+    fleet = make_fleet(fence=LONG_TTL)
     message = fleet.send("poison", DIE, on_retry_exhausted="exhausted", **options)
     fleet.keep_alive_until(lambda: fleet.notes.count("on_failure") and fleet.dead_letters())
     fleet.keep_alive_until(lambda: not fleet.unacked())
@@ -159,12 +161,16 @@ def test_a_job_that_kills_its_worker_runs_a_bounded_number_of_times(make_fleet, 
 
 
 def test_a_poison_job_takes_no_neighbour_to_the_dead_letter_queue(make_fleet):
-    fleet = make_fleet(fence={"lease_ttl": 1000, "max_stalls": 2})
+    fleet = make_fleet(fence={"max_stalls": 2})
     for name in "abc":
-        fleet.send(name, [["sleep", 1.5]])
-    fleet.send("poison", [["sleep", 0.5], *DIE])
+        fleet.send(name, [["gate", "never"]], [["gate", "never"]], [["gate", "apart"]])
+    fleet.send("poison", [["gate", "4"], *DIE], [["gate", "8"], *DIE], [["gate", "apart"], *DIE])
 
     def all_ended():
+        # The poison job waits until its neighbours run beside it, and the third runs until one is kept out.
+        fleet.notes.open_gate(str(fleet.notes.count("start")))
+        if fleet.events("job_deferred", reason="kept-apart"):
+            fleet.notes.open_gate("apart")
         return (
             len({note["job"] for kind in ("on_success", "on_failure") for note in fleet.notes.of(kind)}) == 4
         )

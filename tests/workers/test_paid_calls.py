@@ -8,7 +8,7 @@ GATE = [["gate", "go"]]
 
 
 def test_a_job_that_is_killed_after_each_step_makes_each_paid_call_once(make_fleet, store_url):
-    fleet = make_fleet(fence={"store": store_url, "lease_ttl": 1000})
+    fleet = make_fleet(fence={"store": store_url, "lease_ttl": 60_000})  # Each death is proven.
     steps = [["step", name] for name in "abc"]
     message = fleet.send("job", *[[*steps[:count], ["die"]] for count in (1, 2, 3)], steps)
     fleet.keep_alive_until(lambda: fleet.notes.count("on_success"))
