@@ -1,12 +1,45 @@
 """Servers for the tests. Each starts when a test first asks for it."""
 
+import gc
 import os
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import pytest
 
+from tests.support import preloaded
 from tests.support.fleet import TTL, Fleet
-from tests.support.servers import MissingProgram, PgBouncer, PostgresServer, RedisServer
+from tests.support.servers import MissingProgram, PgBouncer, PostgresServer, RedisServer, Server
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-servers", action="store_true", help="skip every test that starts a server")
+
+
+def pytest_collection_finish():
+    # Proxies and in-process workers are threads of this process. A collection that went through all that
+    # has been imported would stop them for long enough to cost a lease on a busy machine.
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _servers_if_wanted(pytestconfig):
+    with pytest.MonkeyPatch.context() as patch:
+        if pytestconfig.getoption("--no-servers"):
+            patch.setattr(Server, "start", lambda server: pytest.skip("needs a server"))
+        yield
+
+
+@pytest.fixture(scope="session")
+def _interpreter():
+    with closing(preloaded.Interpreter()) as interpreter:
+        yield interpreter
+
+
+@pytest.fixture(autouse=True)
+def _quick_starts(request, _interpreter):
+    with preloaded.forking(None if request.node.get_closest_marker("fresh_interpreters") else _interpreter):
+        yield
 
 
 def _skip_if_a_program_is_missing():

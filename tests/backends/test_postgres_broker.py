@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from dramatiq_fence.compat import rows
+from tests.support import preloaded
 from tests.support.fleet import QUICK, ROOT
 from tests.support.notes import wait_until
 
@@ -34,7 +35,8 @@ def fleet(queue, make_fleet):
 
 
 def command(fleet, *arguments):
-    subprocess.run([sys.executable, "-m", *arguments], env=fleet.environment(), cwd=ROOT, check=True)
+    done = preloaded.run([sys.executable, "-m", *arguments], env=fleet.environment(), cwd=ROOT)
+    assert done.returncode == 0, done.stderr
 
 
 def kill(worker, queue):

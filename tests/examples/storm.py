@@ -5,15 +5,16 @@ import os
 import random
 import re
 import signal
-import subprocess
 import sys
 import time
 from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 from dramatiq import Message
 from dramatiq.brokers.redis import RedisBroker
 
+from tests.support import preloaded
 from tests.support.fleet import QUICK, ROOT
 from tests.support.notes import wait_until
 
@@ -34,8 +35,10 @@ class Run(NamedTuple):
 class Command:
     """One `dramatiq` command. `pid` is its main process, which leads its process group."""
 
-    def __init__(self, pid, log_path):
-        self.pid = pid
+    def __init__(self, arguments, environment, log_path):
+        command = [Path(sys.executable).with_name("dramatiq"), *arguments]
+        self.main = preloaded.start(command, environment, ROOT, log_path, log_path)
+        self.pid = self.main.pid
         self.log_path = log_path
 
     def runs(self):
@@ -60,25 +63,17 @@ class Storm:
         self._arguments = [*modules, "tests.examples.onlooker", "-p", "1", "-t", str(THREADS)]
         self._broker = RedisBroker(url=environment["REDIS_URL"], middleware=[])
         self._began = time.monotonic()
-        self._nursery = subprocess.Popen(
-            [sys.executable, "-m", "tests.examples.nursery"],
-            env={**environment, **QUICK, "PROVIDER_URL": provider.url, "DRAIN_TIMEOUT": "0"},
-            cwd=ROOT,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-        )
+        self._environment = {**environment, **QUICK, "PROVIDER_URL": provider.url, "DRAIN_TIMEOUT": "0"}
 
     def __enter__(self):
         return self
 
     def __exit__(self, failure, *exc_info):
         for command in self.live:
-            if self._exit_code(command) is None:
+            if command.main.poll() is None:
                 with suppress(ProcessLookupError):
                     os.killpg(command.pid, signal.SIGKILL)
-                os.kill(command.pid, signal.SIGKILL)  # It may not have its own group yet.
-        self._nursery.communicate()
+                command.main.wait()
         self._broker.client.close()
         if failure:
             print(f"The logs are in {self._folder}. They end with:", self._logs()[-20_000:], sep="\n")
@@ -90,7 +85,7 @@ class Storm:
         """Kill and deploy, with `send_more()` for new jobs, and then wait until every job has ended."""
 
         def feed():
-            assert all(self._exit_code(each) is None for each in self.live), "a worker ended by itself"
+            assert all(each.main.poll() is None for each in self.live), "a worker ended by itself"
             if self._on_broker() < BACKLOG:
                 send_more()
 
@@ -129,7 +124,7 @@ class Storm:
         time.sleep(random.uniform(0, 0.15))
         if victim.running():
             os.killpg(victim.pid, signal.SIGKILL)
-            wait_until(lambda: self._exit_code(victim) is not None, every=0.002)
+            wait_until(lambda: victim.main.poll() is not None, every=0.002)
             self.live.remove(victim)
             if struck := victim.running():
                 self.kills.append(struck)
@@ -146,28 +141,20 @@ class Storm:
     def _stop_all(self, meanwhile=lambda: None):
         def stopped():
             meanwhile()
-            return all(self._exit_code(each) is not None for each in self.live)
+            return all(each.main.poll() is not None for each in self.live)
 
         wait_until(lambda: all("is ready" in each.log_path.read_text() for each in self.live))
         for command in self.live:
             os.kill(command.pid, signal.SIGTERM)
         wait_until(stopped, what="the workers to stop")
-        assert [self._exit_code(each) for each in self.live] == [0] * WORKERS
+        assert [each.main.poll() for each in self.live] == [0] * WORKERS
         self.live = []
 
     def _replenish(self):
         while len(self.live) < WORKERS:
             log_path = self._folder / f"worker-{len(self.commands)}.log"
-            log_path.touch()
-            self.live.append(Command(self._ask([str(log_path), self._arguments]), log_path))
+            self.live.append(Command(self._arguments, self._environment, log_path))
             self.commands.append(self.live[-1])
-
-    def _exit_code(self, command):
-        return self._ask(command.pid)
-
-    def _ask(self, request):
-        print(json.dumps(request), file=self._nursery.stdin, flush=True)
-        return json.loads(self._nursery.stdout.readline())
 
     def _on_broker(self):
         with self._broker.client.pipeline() as both:

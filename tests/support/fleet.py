@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import subprocess
 import sys
 from contextlib import suppress
 from importlib import import_module
@@ -13,6 +12,7 @@ from dramatiq import Message
 
 from dramatiq_fence import Fence
 
+from . import preloaded
 from .app import CONFIG
 from .notes import Notes, wait_until
 
@@ -29,10 +29,7 @@ class WorkerProcess:
     def __init__(self, command, environment, log_path, processes, cwd=ROOT):
         self._log_path = log_path
         self._processes = processes
-        with open(log_path, "wb") as log:
-            self.main = subprocess.Popen(
-                command, env=environment, cwd=cwd, stdout=log, stderr=log, start_new_session=True
-            )
+        self.main = preloaded.start(command, environment, cwd, log_path, log_path)
 
     @property
     def log(self):

@@ -3,6 +3,7 @@
 import json
 import os
 import time
+from contextlib import suppress
 from pathlib import Path
 
 
@@ -20,6 +21,8 @@ class Notes:
     def __init__(self, folder):
         self.folder = Path(folder)
         self.path = self.folder / "notes.jsonl"
+        # How many bytes have been read, and their notes. One value, since threads share it.
+        self._read = 0, []
 
     def add(self, kind, job=None, **fields):
         line = json.dumps({"kind": kind, "job": job, "pid": os.getpid(), "at": time.time(), **fields})
@@ -30,12 +33,18 @@ class Notes:
             os.close(descriptor)
 
     def all(self):
-        lines = self.path.read_bytes().split(b"\n")[:-1] if self.path.exists() else []
-        return [json.loads(line) for line in lines]
+        offset, notes = self._read
+        with suppress(FileNotFoundError), open(self.path, "rb") as file:
+            file.seek(offset)
+            lines = file.read().split(b"\n")[:-1]
+            notes = notes + [json.loads(line) for line in lines]
+            self._read = offset + sum(map(len, lines)) + len(lines), notes
+        return list(notes)
 
     def of(self, kind, job=None, **fields):
-        wanted = {"kind": kind, **fields} | ({} if job is None else {"job": job})
-        return [note for note in self.all() if all(note.get(name) == value for name, value in wanted.items())]
+        wanted = fields | ({} if job is None else {"job": job})
+        notes = (note for note in self.all() if note["kind"] == kind)
+        return [note for note in notes if all(note.get(name) == value for name, value in wanted.items())]
 
     def count(self, kind, job=None, **fields):
         return len(self.of(kind, job, **fields))

@@ -16,6 +16,8 @@ GATE = [["gate", "go"]]
 HOLD_GIL = [["gil", 3 * TTL / 1000]]
 PROCESS = {"renewal": "process"}
 
+pytestmark = pytest.mark.fresh_interpreters
+
 
 def processes(*selection):
     listing = subprocess.run(
@@ -30,7 +32,7 @@ def helpers(worker):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"gevent": True}, {"args": ["--use-spawn"]}], ids=["fork", "gevent", "spawn"]
+    "options", [{}, {"gevent": True}, {"args": ["--use-spawn"]}], ids=["default", "gevent", "spawn"]
 )
 def test_a_job_that_holds_the_gil_runs_once(fleet, options):
     fleet.worker(fence=PROCESS, **options)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 import re
 import signal
 import sqlite3
@@ -20,6 +19,7 @@ from dramatiq.results import ResultFailure, ResultMissing
 
 from tests.support.fleet import QUICK, Fleet, WorkerProcess
 from tests.support.notes import wait_until
+from tests.support.preloaded import has_stopped
 from tests.support.proxy import Proxy
 from tests.support.servers import PostgresServer, RedisServer
 
@@ -260,7 +260,7 @@ class Host:
 
     def freeze(self) -> None:
         self.worker.freeze()
-        wait_until(lambda: os.waitid(os.P_PID, self.worker.main.pid, os.WSTOPPED | os.WNOHANG), 10, "SIGSTOP")
+        wait_until(lambda: has_stopped(self.worker.main), 10, "SIGSTOP")
 
     def _proxies(self, links: tuple[str, ...]) -> list[Proxy]:
         return [proxy for name, proxy in self._links.items() if name in links]
