@@ -8,14 +8,24 @@ JOBS ?= 6
 ARGS ?=
 # FETCH=--apt lets `make servers` install system packages. Without it, nothing outside the checkout is installed.
 FETCH ?=
+# pip, or uv, which is several times as fast but reads none of pip's settings.
+INSTALLER ?= pip
 
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet
+PIP := $(BIN)/python -m pip install --quiet --no-compile
+INSTALL := $(if $(filter uv,$(INSTALLER)),$(BIN)/uv pip install --quiet --python $(BIN)/python,$(PIP))
+# The tests start hundreds of processes. Where the environment turns bytecode off, each would compile anew.
+PYTEST := PYTHONDONTWRITEBYTECODE= PYTHONPYCACHEPREFIX=$(abspath $(VENV))/bytecode $(BIN)/pytest -q
+# Pytest exits with 5 if ARGS leave it no test to run.
+OR_NONE := || test $$? = 5
 
-.PHONY: demo test lint pytest bench faults servers
+.PHONY: demo check test lint pytest docs bench compare faults servers
 
 demo: $(VENV)/.core
 	@$(BIN)/python -m benchmarks.demo
+
+check: lint
+	$(PYTEST) -n auto --no-servers -rfE -m 'not slow' --ignore tests/simulation $(ARGS)
 
 test: lint pytest
 
@@ -25,12 +35,18 @@ lint: $(VENV)/.$(VERSIONS)
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache --no-logo
 
-# The tests start hundreds of processes. Where the environment turns bytecode off, each would compile anew.
 pytest: servers
-	PYTHONDONTWRITEBYTECODE= PYTHONPYCACHEPREFIX=$(abspath $(VENV))/bytecode $(BIN)/pytest -q -n $(JOBS) --dist loadgroup $(ARGS)
+	$(PYTEST) -n $(JOBS) --dist loadgroup -m 'not alone' $(ARGS)
+	$(PYTEST) -m alone $(ARGS) $(OR_NONE)
+
+docs: $(VENV)/.$(VERSIONS)
+	$(BIN)/mkdocs build --strict --config-file .ci/mkdocs.yml
 
 bench: servers $(VENV)/.bench
 	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+compare: servers
+	$(BIN)/python -m benchmarks.compare $(ARGS)
 
 faults: servers
 	$(BIN)/python -m benchmarks.faults $(ARGS)
@@ -40,10 +56,10 @@ servers: $(VENV)/.$(VERSIONS)
 
 $(VENV)/.core: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(INSTALL) 'pip>=25.1'
+	$(PIP) $(if $(filter uv,$(INSTALLER)),uv,'pip>=25.1')
 	$(INSTALL) --editable .
 	@touch $@
 
 $(VENV)/.newest $(VENV)/.oldest $(VENV)/.bench: $(VENV)/.%: $(VENV)/.core
-	$(INSTALL) --editable '.[redis,postgres,prometheus]' --group $*
+	$(INSTALL) --editable '.[redis,postgres,prometheus,opentelemetry]' --group $*
 	@touch $@

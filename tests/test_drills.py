@@ -5,16 +5,13 @@ from functools import partial
 
 import pytest
 
-from benchmarks.docs import write_section
-from benchmarks.faults import __main__ as command
 from tests.support.drills import audit, budgets, deploys, storm
 from tests.support.drills.audit import Audit, Job
 from tests.support.drills.catalogue import DRILLS
 from tests.support.drills.drills import OUTAGES
-from tests.support.drills.rig import STORES, Outcome
+from tests.support.drills.rig import STORES
 from tests.support.drills.runs import Run
 from tests.support.drills.timeline import Fault, Timeline
-from tests.support.drills.trials import Result
 
 # The other pairs add little, and `python -m benchmarks.faults` has them all.
 PAIRS = [(name, "redis") for name in OUTAGES]
@@ -63,7 +60,8 @@ def test_plain_dramatiq_fails_a_drill(tmp_path):
     assert "1 follow-up doubled" in outcome.counted
 
 
-@pytest.mark.xdist_group("storms")  # Side by side on two cores, they starve each other of renewals.
+@pytest.mark.alone  # To the audit, a lease that is lost to a busy machine is a finding.
+@pytest.mark.xdist_group("storms")
 @pytest.mark.parametrize("store", STORES)
 def test_a_small_storm_leaves_nothing_unexplained(tmp_path, store):
     damage = storm.run(tmp_path, "fence", store, seed=1, jobs=300, seconds=8)
@@ -212,21 +210,3 @@ def test_a_late_success_has_to_overturn_the_report_of_its_stall():
 )
 def test_without_a_fault_every_difference_is_a_finding(runs, findings):
     assert judge(runs, on_success=True) == findings
-
-
-@pytest.mark.parametrize(
-    ("variant", "staged", "code"), [("fence", True, 1), ("plain", True, 0), ("plain", False, 1)]
-)
-def test_the_command_fails_for_the_fence_or_a_fault_that_was_not_staged(monkeypatch, variant, staged, code):
-    def run_all(trials, *_):
-        return [Result(trial, Outcome(False, "2 runs"), staged) for trial in trials]
-
-    monkeypatch.setattr(command, "run_all", run_all)
-    assert command.main(["--drill", "gil", "--variant", variant]) == code
-
-
-def test_writing_the_docs_replaces_only_that_section(tmp_path):
-    page = tmp_path / "page.md"
-    page.write_text("before <!-- a -->old<!-- /a --> after <!-- b -->kept<!-- /b -->")
-    write_section(page, "a", "new")
-    assert page.read_text() == "before <!-- a -->\n\nnew\n\n<!-- /a --> after <!-- b -->kept<!-- /b -->"

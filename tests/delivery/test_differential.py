@@ -303,6 +303,7 @@ def test_two_runs_without_the_fence_make_the_same_calls(program):
     assert_same(run(program, fenced=False), run(program, fenced=False))
 
 
+@pytest.mark.slow
 @examples(120)
 @given(programs)
 def test_the_fence_changes_no_call(program):
