@@ -26,6 +26,7 @@ class Saved:
         #: By label. A step that has only begun has none.
         self.values: dict[str, bytes] = {}
         self._used: set[str] = set()
+        self._last_place = 0
         self._lock = threading.Lock()
         self._turns: dict[str, threading.Lock] = {}
         #: The blocks of `attempt.transaction` that are open, in any of the run's threads and tasks.
@@ -37,7 +38,18 @@ class Saved:
         It waits whatever on_store_error says: to go on without them would repeat a chunk, or lose a send.
         """
         stored = self.claim.read_saved(keep_waiting or self.claim.waits.until_shutdown)
-        self.values |= {label: data for label, data in stored.items() if data != labels.BEGUN}
+        self._last_place = max([self._last_place, *labels.places(stored).values()])
+        self.values |= {
+            label: data
+            for label, data in stored.items()
+            if data != labels.BEGUN and not label.startswith(labels.PLACE)
+        }
+
+    def next_place(self) -> bytes:
+        """The number of the step that begins now, counted over all the job's runs."""
+        with self._lock:
+            self._last_place += 1
+            return b"%d" % self._last_place
 
     @contextmanager
     def using(self, kind: str, name: str, label_of: Callable[[str], str]) -> Iterator[str]:

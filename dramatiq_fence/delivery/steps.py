@@ -22,7 +22,12 @@ def begin(saved: Saved, label: str) -> bytes | None:
     claim.pace.mark()
     if (data := saved.values.get(label)) is not None:
         return data
-    saved.put(label, labels.BEGUN, lambda waited: not claim.guard.stopping and saved.keep_waiting(waited))
+    # The write also stops a superseded run before it pays for the call.
+    saved.put(
+        labels.PLACE + label,
+        saved.next_place(),
+        lambda waited: not claim.guard.stopping and saved.keep_waiting(waited),
+    )
     claim.check()
     return None
 
@@ -62,7 +67,8 @@ def _not_kept(name: str, data: bytes) -> TypeError:
     kind = data[2:].decode(errors="replace") if data.startswith(outcome.NOT_KEPT) else ""
     return TypeError(
         f"The step {name!r} ran, but its value cannot be recorded{kind and f', because of a {kind}'}. "
-        f"Have its function return {ENCODABLE}. This job does not call the function again."
+        f"Have its function return {ENCODABLE}. This job does not call the function again, "
+        "unless `dramatiq-fence APP forget ID --step NAME` clears the step."
     )
 
 

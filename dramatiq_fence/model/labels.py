@@ -6,7 +6,9 @@ import json
 
 PROGRESS = "progress"
 SEND = "send"
-#: Stored for a step that has begun. Its value, as `outcome.pack` makes it, takes its place.
+#: Before a step's label, it names the step's place in the order in which the job's steps began.
+PLACE = "#"
+#: Stands for no value. Version 0.1 stores it as a step begins, and `forget --step` to clear a step.
 BEGUN = b"."
 MAX_NAME_LENGTH = 200
 
@@ -15,16 +17,26 @@ def of_step(name: str) -> str:
     return json.dumps(name)
 
 
+def is_step(label: str) -> bool:
+    return label.startswith('"')
+
+
 def of_send(name: str) -> str:
     return SEND + json.dumps(name)
 
 
 def stored_name(prefix: str, label: str) -> str:
     """The name in the store. Only a step's begins with the prefix: version 0.1 takes all such for steps."""
-    return prefix + label if label.startswith('"') else f"!{prefix}{label}"
+    return prefix + label if is_step(label) else f"!{prefix}{label}"
 
 
 def by_label(prefix: str, stored: dict[str, bytes]) -> dict[str, bytes]:
     """The values that have this prefix. Other prefixes are those of an earlier job with the same key."""
     names = ((name.removeprefix("!"), data) for name, data in stored.items())
     return {name[len(prefix) :]: data for name, data in names if name.startswith(prefix)}
+
+
+def places(values: dict[str, bytes]) -> dict[str, int]:
+    """The place of each step that has one, by the step's label. Version 0.1 gives a step none."""
+    numbered = (item for item in values.items() if item[0].startswith(PLACE) and item[1].isdigit())
+    return {label.removeprefix(PLACE): int(data) for label, data in numbered}
