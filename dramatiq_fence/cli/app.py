@@ -6,10 +6,12 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
-from contextlib import closing, contextmanager, redirect_stdout
+from concurrent.futures import Future, wait
+from contextlib import closing, contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass
 from functools import cached_property
+from queue import SimpleQueue
+from typing import TypeVar
 
 from dramatiq.cli import import_broker
 
@@ -21,6 +23,8 @@ from ..stores.base import Session
 from ..stores.memory import MemoryStore
 from .exits import BadApp, Unavailable, cause
 
+T = TypeVar("T")
+
 
 @dataclass
 class App:
@@ -28,6 +32,7 @@ class App:
     paths: Sequence[str]
     #: Seconds for each call to the store or the broker.
     timeout: float
+    _broker_hangs = False
 
     @cached_property
     def site(self) -> Installation:
@@ -66,23 +71,40 @@ class App:
         except StoreError as error:
             raise Unavailable(f"The store {self.site.store.location} cannot be used. {error}") from error
 
-    def on_broker(self, call: Callable[[], object]) -> None:
-        """In a thread that can be left behind: the application's connections may have no timeout."""
-        done: Future[None] = Future()
+    @cached_property
+    def _calls(self) -> SimpleQueue[Callable[[], None] | None]:
+        """The calls for one daemon thread, since Dramatiq keeps a connection to RabbitMQ for each thread."""
+        calls: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+
+        def work() -> None:
+            for call in iter(calls.get, None):
+                call()
+
+        threading.Thread(target=work, daemon=True).start()
+        return calls
+
+    def on_broker(self, call: Callable[[], T]) -> T:
+        """Call in a thread that can be left behind: the application's connections may have no timeout."""
+        done: Future[T] = Future()
 
         def work() -> None:
             try:
-                call()
-                self.site.broker.close()  # RabbitMQ may drop what was sent on a connection that just ends.
-                done.set_result(None)
+                done.set_result(call())
             except Exception as error:
                 done.set_exception(error)
 
-        thread = threading.Thread(target=work, daemon=True)
-        with redirect_stdout(sys.stderr):
-            thread.start()
-            thread.join(self.timeout)
-        if not done.done():
+        if not self._broker_hangs:
+            with redirect_stdout(sys.stderr):
+                self._calls.put(work)
+                self._broker_hangs = not wait([done], self.timeout).done
+        if self._broker_hangs:
             raise Unavailable(f"The broker did not answer in {self.timeout:g} s.")
         if error := done.exception():
             raise Unavailable(f"The broker cannot be used. {cause(error)}")
+        return done.result()
+
+    def close(self) -> None:
+        if "_calls" in vars(self):
+            with suppress(Unavailable):
+                self.on_broker(self.site.broker.close)
+            self._calls.put(None)

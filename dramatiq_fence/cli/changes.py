@@ -1,17 +1,15 @@
-"""The two commands that change something: retry and forget."""
+"""Forgetting a job, or some of its steps."""
 
 from __future__ import annotations
 
-from ..compat import rows
+from collections.abc import Sequence
+
 from ..ledger.records import Seen
-from ..model import identity
+from ..model import identity, labels
 from ..model.record import State
-from ..model.rules import Action
 from ..stores.base import VERSION_LENGTH, Session, Write
-from .app import App
-from .exits import Refused, Unavailable
-from .forecast import decide
-from .reports import Found, kept_message
+from .exits import NotFound, Refused, Unavailable
+from .reports import Found, saved_values, steps_in
 
 UNSETTLED = (
     "The job is not settled, and a worker will see to it. Without its record nobody rescues it: it waits "
@@ -20,41 +18,14 @@ UNSETTLED = (
 )
 
 
-def _refuse_if_held(found: Found) -> None:
+def refuse_if_held(found: Found) -> None:
     if found.standing == "held":
         raise Refused("A worker with a live lease holds the job. Wait for it to end, or stop that worker.")
 
 
-def retry(app: App, found: Found) -> None:
-    """Writes nothing to the store: the worker that gets the message treats it as a resent dead letter."""
-    _refuse_if_held(found)
-    entry = found.seen.entry
-    if found.standing != "settled":
-        raise Refused("The job is not settled, and a worker will see to it. It needs no retry.")
-    if entry is None or entry.state is not State.STALLED:
-        hint = (
-            "Send its dead letter again" if entry and entry.dead_letters else "To run it, send a new message"
-        )
-        raise Refused(f"The job is {found.summary['state']}, and only a stalled one can be retried. {hint}.")
-    message = kept_message(entry)
-    if message is None:
-        raise Refused("The job's message was not kept, or cannot be decoded. Send its dead letter again.")
-    # With these it would be a copy of ours: never a resend, and hidden from other middleware.
-    for option in (identity.NONCE, identity.DEFERRALS, "redis_message_id"):
-        message.options.pop(option, None)
-    rows.mark_as_letter(app.site.broker, message)
-    job = identity.describe(message)
-    if job.key != found.key or decide(found, job, app.site.settings).action is not Action.RUN:
-        raise Refused("A worker would not take the kept message for a retry of this job.")
-    try:
-        app.on_broker(lambda: app.site.broker.enqueue(message))
-    except Unavailable as error:
-        raise Unavailable(f"The job may not have been sent. {error.message}") from error
-
-
 def forget(session: Session, found: Found, *, force: bool) -> None:
     # A dead lease is never revived, and re-adopting changes the version. So this check cannot go stale.
-    _refuse_if_held(found)
+    refuse_if_held(found)
     if found.standing != "settled" and not force:
         raise Refused(UNSETTLED)
     entry = found.seen.entry
@@ -66,6 +37,24 @@ def forget(session: Session, found: Found, *, force: bool) -> None:
     for key, seen in pointers.items():
         if seen.pointer and seen.pointer.key == found.key:
             session.swap([_deletion(key, seen)])
+
+
+def forget_steps(session: Session, found: Found, names: Sequence[str]) -> None:
+    """Have the job's next run call these steps' functions again."""
+    refuse_if_held(found)
+    entry = found.seen.entry
+    known = steps_in(saved_values(session, found))
+    unknown = [name for name in names if name not in known]
+    if unknown or entry is None:
+        raise NotFound(f"The job has no step {unknown[0]!r}. `show --all-steps` lists those that it has.")
+    if entry.state is State.COMPLETED:
+        raise Refused("The job has completed, and no run would call the step again.")
+    for done, name in enumerate(names):
+        # A run reads its steps after its claim, which changes the version. So none has the old value.
+        stored_name = labels.stored_name(entry.steps, labels.of_step(name))
+        if not session.put_step(found.key, found.seen.version, stored_name, labels.BEGUN):
+            text = f"The record changed just now, and the step {name!r} was not forgotten. Look at it again."
+            raise Unavailable(text) if done else Refused(text)
 
 
 def _deletion(key: str, seen: Seen) -> Write:

@@ -5,20 +5,79 @@ from __future__ import annotations
 import io
 import json
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from dataclasses import fields
+from functools import wraps
+from typing import Any
 
 import click
 
 from ..ledger import records
-from . import changes, reports, text
+from . import arguments, changes, letters, redrive, reports, selection, text
 from .app import App
+from .batch import new_batch
 from .doctor import examine
-from .exits import FINDINGS, escaped
+from .exits import FINDINGS, IN_PART, Refused, Unavailable, escaped
 from .forecast import forecast
 from .reports import Report
+from .selection import Filters
+
+Command = Callable[..., None]
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-id_argument = click.argument("job_id", metavar="ID")
+FILTER_OPTIONS = [
+    click.option(
+        "--state", "states", multiple=True, type=click.Choice(reports.STATES), help="May be repeated."
+    ),
+    click.option("--actor", "actors", multiple=True, metavar="NAME", help="May be repeated."),
+    click.option("--unsettled", is_flag=True, help="Only jobs in progress. This reads no other record."),
+    click.option(
+        "--idempotency-key", metavar="K", help="The jobs that have this idempotency key or wait for it."
+    ),
+    click.option(
+        "--concurrency-key", metavar="K", help="The jobs that hold this concurrency key or wait for it."
+    ),
+    click.option(
+        "--since",
+        metavar="TIME",
+        type=arguments.moment,
+        help="Last sent, started or ended since then: an age such as 2h, or an ISO time, by default in UTC.",
+    ),
+    click.option("--until", metavar="TIME", type=arguments.moment, help="Like --since, for the other end."),
+]
+
+
+def filter_options(command: Command) -> Command:
+    """Give a command the options that choose jobs. It gets them as `filters`."""
+
+    @wraps(command)
+    def with_filters(*args: Any, **options: Any) -> None:
+        filters = Filters(**{field.name: options.pop(field.name) for field in fields(Filters)})
+        if filters.since is not None and filters.until is not None and filters.since > filters.until:
+            raise click.UsageError("--since is later than --until, so no job could pass.")
+        command(*args, filters=filters, **options)
+
+    for option in reversed(FILTER_OPTIONS):
+        option(with_filters)
+    return with_filters
+
+
+def id_or_filters(command: Command) -> Command:
+    """Give a command that changes jobs either one job's ID, or filters and the options for many jobs."""
+
+    @click.argument("job_id", metavar="[ID]", required=False)
+    @filter_options
+    @click.option("--rate", metavar="N/s", type=arguments.rate, help="At most so many jobs: 20/s, 100/min.")
+    @click.option(
+        "--yes", "-y", is_flag=True, help="Do not ask before changing the jobs that filters choose."
+    )
+    @wraps(command)
+    def checked(*args: Any, job_id: str | None, filters: Filters, **options: Any) -> None:
+        if (job_id is None) == (filters == Filters()):
+            raise click.UsageError("Give either an ID or filters, such as --state failed --actor NAME.")
+        command(*args, job_id=job_id, filters=filters, **options)
+
+    return checked
 
 
 def _print(lines: Iterable[str]) -> None:
@@ -47,16 +106,17 @@ def _report(as_json: bool, report: Report, lines: Iterable[str]) -> None:
 @click.argument("app")
 @click.pass_context
 def main(context: click.Context, app: str, paths: tuple[str, ...], timeout: int) -> None:
-    """Find out why a job ran, or did not.
+    """Find out why a job ran or did not, cancel it, or send it again.
 
     APP names the broker as it does for the dramatiq command: tasks, tasks:broker or tasks:setup.
 
     Exit codes: 0 done, 2 wrong usage or APP, 3 no such record, 4 refused, 5 the store or the broker
-    cannot be used, 6 doctor found something.
+    cannot be used, 6 doctor found something, 7 some of the chosen jobs were refused.
     """
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     context.obj = App(app, paths, timeout / 1000)
+    context.call_on_close(context.obj.close)
 
 
 @main.command()
@@ -70,66 +130,107 @@ def status(app: App, as_json: bool) -> None:
 
 
 @main.command()
-@id_argument
-@click.option("--values", is_flag=True, help="Add the arguments, result, error text and steps' values.")
+@click.argument("job_id", metavar="[ID]", required=False)
+@click.option("--idempotency-key", metavar="K", help="In place of ID, where K could pass for one.")
+@click.option("--actor", "actors", multiple=True, metavar="NAME", help="Whose idempotency key it is.")
+@click.option(
+    "--values", is_flag=True, help="Add the arguments, result, error text, checkpoint and steps' values."
+)
+@click.option("--all-steps", is_flag=True, help="Do not cut a long list of steps short.")
 @json_option
 @click.pass_obj
-def show(app: App, job_id: str, values: bool, as_json: bool) -> None:
+def show(
+    app: App,
+    job_id: str | None,
+    idempotency_key: str | None,
+    actors: tuple[str, ...],
+    values: bool,
+    all_steps: bool,
+    as_json: bool,
+) -> None:
     """Tell a job's story, and what a delivery would do now.
 
-    ID is a message id, or a key from `list --json`.
+    ID is a message id, a record id (`key` in `list --json`), or an idempotency key that only one job has.
     """
+    if (job_id is None) == (idempotency_key is None):
+        raise click.UsageError("Give either an ID or --idempotency-key.")
     with app.session() as session:
-        found = reports.find(app, session, job_id)
-        report = found.summary | reports.story(session, found, values=values)
+        found = None if job_id is None else selection.by_id(session, job_id)
+        found = found or selection.by_idempotency_key(app, session, job_id or idempotency_key or "", actors)
+        try:
+            message = letters.message_of(app, found) if values else None
+        except Unavailable as error:
+            message = None
+            click.echo(f"The arguments are only in the dead letter. {error.format_message()}", err=True)
+        report = found.summary | reports.story(session, found, values=values, message=message)
     report["deliveries"] = forecast(found, app.site.settings)
-    _report(as_json, report, text.job(report))
+    _report(as_json, report, text.job(report, all_steps=all_steps))
 
 
 @main.command("list")
-@click.option("--state", "states", multiple=True, type=click.Choice(reports.STATES), help="May be repeated.")
-@click.option("--actor", "actors", multiple=True, metavar="NAME", help="May be repeated.")
-@click.option("--unsettled", is_flag=True, help="Only jobs in progress. This reads no other record.")
+@filter_options
 @json_option
 @click.pass_obj
-def list_jobs(
-    app: App, states: tuple[str, ...], actors: tuple[str, ...], unsettled: bool, as_json: bool
-) -> None:
+def list_jobs(app: App, filters: Filters, as_json: bool) -> None:
     """List jobs, one to a line and in no order."""
     with app.session() as session:
-        jobs = reports.unsettled_jobs(session) if unsettled else reports.every_job(session)
-        chosen = (
-            job
-            for job in (found.summary for found in jobs)
-            if (not states or job["state"] in states) and (not actors or job["actor_name"] in actors)
-        )
+        chosen = (found.summary for found in selection.select(app, session, filters))
         _print(map(json.dumps, chosen) if as_json else text.jobs(chosen))
 
 
 @main.command()
-@id_argument
+@id_or_filters
 @json_option
 @click.pass_obj
-def retry(app: App, job_id: str, as_json: bool) -> None:
-    """Send a stalled job again, with its stalls at zero."""
-    with app.session() as session:
-        found = reports.find(app, session, job_id)
-    changes.retry(app, found)
-    _report(as_json, found.summary, [f"Sent {job_id} again."])
+def retry(
+    app: App, job_id: str | None, filters: Filters, rate: float | None, yes: bool, as_json: bool
+) -> None:
+    """Send a failed or stalled job again, or all that filters choose.
+
+    It keeps its steps and its checkpoint. A failed job gets its retries anew, and its dead letter is removed.
+    """
+    if job_id is not None:
+        with app.session() as session:
+            found = selection.find(app, session, job_id)
+            removed = redrive.retry_one(app, session, found)
+        _report(
+            as_json, found.summary, [f"Sent {job_id} again{', and removed its dead letter' * bool(removed)}."]
+        )
+        return
+    with app.session() as session, new_batch() as batch:
+        sending = redrive.Redrive(app, session, filters, batch)
+        batch.fill(selection.select(app, session, filters), sending.applies)
+        batch.confirm("retry", yes=yes)
+        try:
+            if batch or yes:
+                sending.run(rate)
+        finally:
+            report = {"chosen": len(batch), **sending.counts}
+            _report(as_json, report, text.retried(report))
+    if report["refused"]:
+        sys.exit(IN_PART if report["sent"] or report["letters_removed"] else Refused.exit_code)
 
 
 @main.command()
-@id_argument
+@click.argument("job_id", metavar="ID")
+@click.option("--step", "steps", multiple=True, metavar="NAME", help="Clear only this step. May be repeated.")
 @click.option("--force", is_flag=True, help="Also if it is unsettled. Nobody rescues the job then.")
 @json_option
 @click.pass_obj
-def forget(app: App, job_id: str, force: bool, as_json: bool) -> None:
+def forget(app: App, job_id: str, steps: tuple[str, ...], force: bool, as_json: bool) -> None:
     """Delete a job's record, so that a delivery runs it again.
 
-    Its steps and its hold on an idempotency key go too.
+    Its steps and its hold on an idempotency key go too. With --step, only that step's value goes.
     """
     with app.session() as session:
-        found = reports.find(app, session, job_id)
+        found = selection.find(app, session, job_id)
+        if steps:
+            changes.forget_steps(session, found, steps)
+            lines = [
+                f"Forgot the step {name!r}. The job's next run calls its function again." for name in steps
+            ]
+            _report(as_json, found.summary, lines)
+            return
         changes.forget(session, found, force=force)
         _report(as_json, found.summary, [f"Forgot {job_id}. Any copy of its message will now run."])
         if records.find(session, job_id)[1].entry:

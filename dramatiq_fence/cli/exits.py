@@ -7,6 +7,8 @@ import re
 import click
 
 FINDINGS = 6
+#: Some of the jobs that filters chose were refused, and others were not.
+IN_PART = 7
 
 
 def escaped(text: object) -> str:
@@ -33,6 +35,10 @@ class Failure(click.ClickException):
 
 class BadApp(Failure):
     exit_code = 2  # As click's own errors of usage.
+
+
+class Ambiguous(Failure):
+    exit_code = 2
 
 
 class NotFound(Failure):

@@ -11,15 +11,11 @@ from typing import Any, NamedTuple
 
 from dramatiq import Message
 
-from ..ledger import records
 from ..ledger.records import Seen
-from ..model import identity, outcome
-from ..model.labels import BEGUN
+from ..model import identity, labels, outcome
 from ..model.record import Entry, PastRun, State
 from ..model.watch import read_owner
-from ..stores.base import ABSENT, Session
-from .app import App
-from .exits import NotFound
+from ..stores.base import Session
 
 Report = dict[str, Any]
 
@@ -36,6 +32,25 @@ class Found(NamedTuple):
     seen: Seen
     #: Milliseconds left on the lease that it is held under.
     left: int | None
+
+    @classmethod
+    def of(cls, session: Session, key: str, seen: Seen) -> Found:
+        return cls(key, seen, session.lease_left(seen.lease) if seen.lease else None)
+
+    @property
+    def state(self) -> str:
+        return self.seen.entry.state.label if self.seen.entry else UNREADABLE
+
+    @property
+    def times(self) -> dict[str, float | None]:
+        """When the job was sent, and when its latest run started and ended. None where that is not known."""
+        entry = self.seen.entry
+        if entry is None:
+            return dict.fromkeys(("sent", "started", "ended"))
+        started = entry.started
+        if entry.state is State.WAITING and not (entry.wakes and not entry.ticket):
+            started = entry.story[-1].started if entry.story else 0  # A claim that is waiting never ran.
+        return {"sent": entry.created or None, "started": started or None, "ended": entry.ended or None}
 
     @property
     def standing(self) -> str:
@@ -54,26 +69,18 @@ class Found(NamedTuple):
             "message_id": entry.message_id or self.key if entry else None,
             "key": self.key,
             "actor_name": entry.actor if entry else None,
-            "state": entry.state.label if entry else UNREADABLE,
+            "state": self.state,
             "standing": self.standing,
             "dead_lettered": bool(entry.dead_letters) if entry else None,
             "attempt": entry.attempt if entry else None,
             "token": entry.token if entry else None,
             "stalls": entry.stalls if entry else None,
+            **self.times,
         }
 
 
-def find(app: App, session: Session, job_id: str) -> Found:
-    key, seen = records.find(session, job_id)
-    if seen.version == ABSENT and re.fullmatch("[0-9a-f]{32}", job_id):
-        key, seen = job_id, Seen.of(session.get(job_id))
-    if seen.version == ABSENT:
-        raise NotFound(
-            f"There is no record of {job_id!r} in the namespace {app.site.namespace} of "
-            f"{app.site.store.location}. The job has not started, is not fenced, or its record has expired. "
-            "A delivery would run it."
-        )
-    return Found(key, seen, session.lease_left(seen.lease) if seen.lease else None)
+def read(session: Session, key: str) -> Found:
+    return Found.of(session, key, Seen.of(session.get(key)))
 
 
 def every_job(session: Session) -> Iterator[Found]:
@@ -111,31 +118,37 @@ def status(session: Session) -> Report:
     return {"workers": workers, "jobs": totals}
 
 
-def story(session: Session, found: Found, *, values: bool) -> Report:
+def story(session: Session, found: Found, *, values: bool, message: Message[Any] | None) -> Report:
+    """What `show` adds to a job's summary. `message` is the job's own, for its arguments."""
     entry = found.seen.entry
-    steps = _steps(session, found.key, entry) if entry else {}
+    saved = saved_values(session, found)
+    steps = steps_in(saved)
     error = (entry.error if entry else None) or {}
     report = {
         "lease_left": found.left,
         "error": error.get("type"),
         "sleeps_until": (entry and entry.wakes) or None,
-        "waits_for": _key_holder(session, found) if entry and entry.state is State.WAITING else None,
+        "waits_for": _idempotency_key_holder(session, found)
+        if entry and entry.state is State.WAITING
+        else None,
         "runs": [run._asdict() for run in _runs(entry)] if entry else [],
-        "steps": [{"name": name, "recorded": data != BEGUN} for name, data in steps.items()],
+        "steps": [{"name": name, "recorded": data != labels.BEGUN} for name, data in steps.items()],
+        "unrecordable_steps": [name for name, data in steps.items() if data.startswith(outcome.NOT_KEPT)],
+        "has_checkpoint": labels.PROGRESS in saved,
     }
     if values:
-        message = kept_message(entry) if entry else None
         report["values"] = {
             "args": _plain(message.args) if message else None,
             "kwargs": _plain(message.kwargs) if message else None,
             "result": _unpacked(entry.result) if entry else None,
             "error": error.get("text"),
-            "steps": {name: _unpacked(data) for name, data in steps.items() if data != BEGUN},
+            "checkpoint": _unpacked(saved.get(labels.PROGRESS, b"")),
+            "steps": {name: _unpacked(data) for name, data in steps.items() if data != labels.BEGUN},
         }
     return report
 
 
-def _key_holder(session: Session, found: Found) -> str | None:
+def _idempotency_key_holder(session: Session, found: Found) -> str | None:
     """The message id of another job that has this one's idempotency key."""
     name = found.seen.entry.idempotency_pointer if found.seen.entry else ""
     pointer = Seen.of(session.get(name)).pointer if name else None
@@ -160,11 +173,23 @@ def _runs(entry: Entry) -> list[PastRun]:
     return runs
 
 
-def _steps(session: Session, key: str, entry: Entry) -> dict[str, bytes]:
-    stored = session.steps(key) if entry.steps else {}
-    # Other prefixes are those of an earlier job with this key.
-    ours = sorted(name for name in stored if name.startswith(entry.steps))
-    return {json.loads(name.removeprefix(entry.steps)): stored[name] for name in ours}
+def saved_values(session: Session, found: Found) -> dict[str, bytes]:
+    """What the job keeps beside its record, by label."""
+    entry = found.seen.entry
+    return labels.by_label(entry.steps, session.steps(found.key)) if entry and entry.steps else {}
+
+
+def steps_in(saved: dict[str, bytes]) -> dict[str, bytes]:
+    """Each step's value by its name, in the order in which they last began."""
+    places = labels.places(saved)
+
+    def position(label: str) -> tuple[int, list[str | int]]:
+        # The steps of version 0.1 have no place. They come first, with "llm 2" before "llm 10".
+        parts = re.split("([0-9]+)", json.loads(label))
+        return places.get(label, 0), [int(part) if n % 2 else part for n, part in enumerate(parts)]
+
+    steps = sorted({*places, *filter(labels.is_step, saved)}, key=position)
+    return {json.loads(label): saved.get(label, labels.BEGUN) for label in steps}
 
 
 def _unpacked(data: bytes) -> Any:

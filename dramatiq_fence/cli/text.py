@@ -5,15 +5,27 @@ from __future__ import annotations
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime, timezone
+from itertools import groupby
 
 from .exits import escaped
 from .reports import UNREADABLE, Report
 
-JOB_LINE = "{:36}  {:11}  {:15}  {:>5}  {:>6}  {}"
+JOB_LINE = "{:36}  {:11}  {:15}  {:>5}  {:>6}  {:16}  {:19}  {:19}  {}"
+TIMES = ("sent", "started", "ended")
+#: Of a long list of steps, this many are shown from its start and from its end.
+FIRST_STEPS, LAST_STEPS = 5, 15
+
+
+def count_of(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def _cell(value: object) -> str:
     return "-" if value is None else escaped(value)
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
 
 
 def _words(name: str) -> str:
@@ -62,48 +74,86 @@ def status(report: Report) -> Iterator[str]:
     )
 
 
-def job(report: Report) -> Iterator[str]:
+def _steps(report: Report, all_steps: bool) -> tuple[list[tuple[str, str]], set[str]]:
+    """The rows for a job's steps, and the names in them. A step that holds the job up is never left out."""
+    steps, unrecordable = report["steps"], set(report["unrecordable_steps"])
+    cut = not all_steps and len(steps) > FIRST_STEPS + LAST_STEPS + 1
+    middle = {step["name"] for step in steps[FIRST_STEPS:-LAST_STEPS]} - unrecordable if cut else set()
+    rows = []
+    for left_out, run in groupby(steps, lambda step: step["name"] in middle):
+        if left_out:
+            rows.append(("...", f"{len(list(run)):,} more, which --all-steps shows"))
+            continue
+        for step in run:
+            state = "recorded" if step["recorded"] else "begun, not recorded"
+            rows.append(
+                (
+                    step["name"],
+                    "ran, but its value could not be recorded" if step["name"] in unrecordable else state,
+                )
+            )
+    return rows, {step["name"] for step in steps} - middle
+
+
+def job(report: Report, *, all_steps: bool) -> Iterator[str]:
     state = [report["state"], _words(report["standing"]), *["dead-lettered"] * bool(report["dead_lettered"])]
+    values = dict(report.get("values", {}))
+    checkpoint = _json(values.pop("checkpoint")) if values else "saved, and --values shows it"
     facts = {
         "Job": report["message_id"] or report["key"],
         "Actor": report["actor_name"],
         "State": ", ".join(state),
+        **{name.title(): report[name] and f"{_time(report[name])} UTC" for name in TIMES},
         "Lease": None if report["standing"] in ("settled", "snoozed") else _lease(report["lease_left"]),
         "Sleeps until": report["sleeps_until"] and f"{_time(report['sleeps_until'])} UTC",
         "Error": report["error"],
         "Waits for": report["waits_for"],
         "Retries": report["attempt"],
         "Stalls": report["stalls"],
+        "Checkpoint": checkpoint if report["has_checkpoint"] else None,
     }
     yield from _table(*[fact for fact in facts.items() if fact[1] is not None])
     if report["state"] == UNREADABLE:
         yield from ("", "The record is damaged, or from a later release. Workers that cannot read it either")
         yield "defer the job while it is held, and run it otherwise."
-    elif report["state"] == "completed" and not report["runs"]:
-        yield from ("", "It completed without incident, so where and when it ran was not kept.")
+    elif report["state"] == "completed" and not (report["runs"] or report["ended"]):
+        yield from ("", "It completed without incident, under a release that did not keep when it ran.")
     yield from _section(
         ("RUN", "ATTEMPT", "WORKER", "STARTED (UTC)", "END"),
         [(r["token"], r["attempt"], r["worker"], _time(r["started"]), r["end"]) for r in report["runs"]],
     )
-    yield from _section(
-        ("STEP", "STATE"),
-        [(s["name"], "recorded" if s["recorded"] else "begun, not recorded") for s in report["steps"]],
-    )
+    step_rows, shown = _steps(report, all_steps)
+    yield from _section(("STEP", "STATE"), step_rows)
     yield from _section(
         ("DELIVERY", "WOULD", "WHY"),
         [(_words(kind), _words(each["action"]), each["why"]) for kind, each in report["deliveries"].items()],
     )
-    values = report.get("values", {})
-    yield from _section(("VALUE", ""), [(n, json.dumps(v, ensure_ascii=False)) for n, v in values.items()])
+    if values:
+        values["steps"] = {name: value for name, value in values["steps"].items() if name in shown}
+    yield from _section(("VALUE", ""), [(name, _json(value)) for name, value in values.items()])
 
 
 def jobs(summaries: Iterable[Report]) -> Iterator[str]:
     """In columns of fixed widths, so that no row waits for the next."""
     for number, each in enumerate(summaries):
         if number == 0:
-            yield JOB_LINE.format("ID", "STATE", "STANDING", "RUNS", "STALLS", "ACTOR")
+            yield JOB_LINE.format(
+                "ID", "STATE", "STANDING", "RUNS", "STALLS", "ACTOR", "SENT (UTC)", "STARTED", "ENDED"
+            )
         cells = (each["message_id"] or each["key"], each["state"], _words(each["standing"]))
-        yield JOB_LINE.format(*map(_cell, (*cells, each["token"], each["stalls"], each["actor_name"])))
+        times = (each[name] and _time(each[name]) for name in TIMES)
+        yield JOB_LINE.format(
+            *map(_cell, (*cells, each["token"], each["stalls"], each["actor_name"], *times))
+        )
+
+
+def retried(counts: Report) -> Iterator[str]:
+    sent, removed = count_of(counts["sent"], "job"), count_of(counts["letters_removed"], "dead letter")
+    yield f"Sent {sent} again, and removed {removed}."
+    if counts["skipped"]:
+        yield f"Skipped {counts['skipped']:,} that somebody else had sent meanwhile."
+    if counts["refused"]:
+        yield f"Could not send {counts['refused']:,}."
 
 
 def doctor(report: Report) -> Iterator[str]:

@@ -1,9 +1,15 @@
+import io
 import json
+import os
 import subprocess
 import sys
+from contextlib import closing, redirect_stderr, redirect_stdout
+from unittest.mock import patch
 
 import pytest
 
+from dramatiq_fence.cli import main
+from dramatiq_fence.ledger import records
 from tests.support.fleet import ROOT
 
 
@@ -18,15 +24,38 @@ def command(*args, code=0, env=None, cwd=ROOT):
     return done
 
 
+def in_this_process(*args, code, env):
+    """Run the command without the start of an interpreter, which is most of what it costs."""
+    with (
+        patch.dict(os.environ, env),
+        patch.object(sys, "path", [*sys.path]),
+        patch("dramatiq.broker.global_broker"),
+        redirect_stdout(io.StringIO()) as out,
+        redirect_stderr(io.StringIO()) as err,
+        pytest.raises(SystemExit) as ending,
+    ):
+        main(args)
+    assert ending.value.code == code, out.getvalue() + err.getvalue()
+    return subprocess.CompletedProcess(args, code, out.getvalue(), err.getvalue())
+
+
 class Cli:
     """The command on a fleet's application. Keywords are as for `Fleet.environment`."""
 
     def __init__(self, fleet):
         self._fleet = fleet
+        self._app = f"{fleet._app}:setup"
 
     def __call__(self, *args, code=0, options=(), **settings):
-        env = self._fleet.environment(**settings)
-        return command(*options, "tests.support.app:setup", *args, code=code, env=env)
+        # A command that meets a fault may leave a thread behind, and a driver's log has to be seen.
+        run = command if options or settings or code == 5 else in_this_process
+        return run(*options, self._app, *args, code=code, env=self._fleet.environment(**settings))
+
+    def start(self, *args, **streams):
+        """Start the command as a process of its own."""
+        streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **streams}
+        line = [sys.executable, "-m", "dramatiq_fence", self._app, *args]
+        return subprocess.Popen(line, env=self._fleet.environment(), cwd=ROOT, text=True, **streams)
 
     def json(self, *args, **settings):
         return json.loads(self(*args, "--json", **settings).stdout)
@@ -48,3 +77,11 @@ def cli(fleet):
 def on_each_store(make_fleet, store_url):
     fleet = make_fleet(fence={"store": store_url})
     return fleet, Cli(fleet)
+
+
+def drop_body(fleet, message):
+    """Leave a dead-lettered job's record as the released version writes it."""
+    with closing(fleet.store()) as session:
+        key, seen = records.find(session, message.message_id)
+        assert seen.entry.dead_letters and seen.entry.body
+        assert session.swap([records.entry_write(key, seen.version, seen.entry._replace(body=b""))]) == [True]

@@ -4,14 +4,21 @@ import json
 import socket
 import subprocess
 import sys
+import time
 import uuid
 
+import pytest
+
+from dramatiq_fence.cli import arguments
 from dramatiq_fence.ledger import records
 from dramatiq_fence.model import identity
 from dramatiq_fence.model.record import Entry, State
 from dramatiq_fence.stores.base import ABSENT, Write
 from tests.support.fleet import ROOT, TTL
 from tests.support.notes import wait_until
+from tests.support.released import released_code, start_worker
+
+from .conftest import Cli
 
 GATE = [["gate", "go"]]
 
@@ -132,7 +139,7 @@ def test_list_filters_by_state_and_actor_and_leaves_pointers_out(on_each_store):
     chosen = cli.list("--actor", "job", "--state", "completed", "--state", "stalled")
     assert [job["message_id"] for job in chosen] == [done.message_id]
     _, row = cli("list", "--state", "stopped").stdout.splitlines()
-    assert row.split() == [stopped.message_id, "stopped", "settled", "1", "0", "job"]
+    assert row.split()[:6] == [stopped.message_id, "stopped", "settled", "1", "0", "job"]
     [callback] = [job for job in everything if job["actor_name"] == "succeeded"]
     assert callback["key"] != callback["message_id"]
     assert cli.json("show", callback["key"]) == cli.json("show", callback["message_id"])
@@ -169,3 +176,80 @@ def test_show_names_the_job_that_has_a_waiting_jobs_key(fleet, cli):
     fleet.wait_event("job_deferred")
     wait_until(lambda: cli.json("show", waiting.message_id)["waits_for"] == holder.message_id)
     assert cli.json("show", holder.message_id)["waits_for"] is None
+
+
+def test_steps_are_in_the_order_in_which_they_ran_over_all_runs_and_a_long_list_is_cut(make_fleet, store_url):
+    fleet = make_fleet(fence={"store": store_url}, app="tests.cli.app")
+    cli, names = Cli(fleet), ["plan", *(f"llm {n}" for n in range(30)), "flaky", "answer"]
+    fleet.worker()
+    message = fleet.send("a", *names, actor="in_steps")
+    fleet.drain()
+    assert fleet.notes.count("start") == 2
+
+    shown = cli.json("show", message.message_id, "--values")
+    assert [step["name"] for step in shown["steps"]] == list(shown["values"]["steps"]) == names
+    assert shown["values"]["checkpoint"] == {"after": "answer"}
+    cut = cli("show", message.message_id, "--values").stdout
+    assert ("llm 3" in cut, "llm 9" in cut, "13 more" in cut, '{"after": "answer"}' in cut) == (
+        True,
+        False,
+        True,
+        True,
+    )
+    whole = cli("show", message.message_id, "--all-steps").stdout
+    assert ("llm 9" in whole, "Checkpoint  saved" in whole, "after" in whole) == (True, True, False)
+
+
+def test_steps_that_the_released_version_recorded_are_in_the_order_of_their_numbers(
+    fleet, cli, tmp_path_factory
+):
+    start_worker(fleet, released_code(tmp_path_factory))
+    message = fleet.send("a", [["step", "llm 2"], ["step", "llm 10"], ["step", "llm 11", "go"]])
+    fleet.notes.wait("paying", step="llm 11")
+    steps = cli.json("show", message.message_id)["steps"]
+    assert [tuple(step.values()) for step in steps] == [("llm 2", True), ("llm 10", True), ("llm 11", False)]
+
+
+def test_a_step_that_has_only_begun_is_shown_as_such(fleet, cli):
+    fleet.worker()
+    message = fleet.send("a", [["step", "z"], ["step", "a", "go"]])
+    fleet.notes.wait("paying", step="a")
+    steps = cli.json("show", message.message_id)["steps"]
+    assert [tuple(step.values()) for step in steps] == [("z", True), ("a", False)]
+
+
+def test_since_and_until_go_by_the_last_thing_that_happened_to_a_job(fleet, cli):
+    now, hour = int(time.time() * 1000), 3_600_000
+    times = {"ended": (9, 8, 1), "started": (9, 3, None), "sent": (5, None, None)}
+    for actor, ages in times.items():
+        sent, started, ended = (now - age * hour if age else 0 for age in ages)
+        entry = Entry(State.FAILED, actor, sent, "", 1, started=started, ended=ended, record_ttl=hour)
+        fleet.store().swap([records.entry_write(str(uuid.uuid4()), ABSENT, entry)])
+    for args, expected in [
+        ("--since 2h", {"ended"}),
+        ("--since 4h --until 90m", {"started"}),
+        ("--until 4h", {"sent"}),
+        ("--since 2020-01-01", set(times)),
+    ]:
+        assert {job["actor_name"] for job in cli.list(*args.split())} == expected
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "2026-03-02T09:00",
+        "2026-03-02t09:00:00z",
+        "2026-03-02 09:00:00 UTC",
+        "2026-03-02T10:00:00+01:00",
+        "2026-03-02 04:00:00 -0500",
+        "2026-03-02T09:00:00.000Z",
+    ],
+)
+def test_a_time_is_taken_as_people_and_logs_write_it(text):
+    assert arguments.moment(text) == 1_772_442_000_000
+
+
+@pytest.mark.parametrize("text", ["90m", "1h30m", "1.5h", "1 hour 30 min ago", "5400S"])
+def test_an_age_is_taken_in_any_unit(text):
+    before = time.time()
+    assert before * 1000 - 1 <= arguments.moment(text) + 5_400_000 <= time.time() * 1000 + 1

@@ -1,0 +1,118 @@
+"""Which jobs an ID or the filters mean."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
+
+from ..ledger import records
+from ..ledger.records import Seen
+from ..model import identity
+from ..stores.base import ABSENT, Session
+from . import reports
+from .app import App
+from .exits import Ambiguous, NotFound
+from .reports import Found
+
+
+@dataclass(frozen=True)
+class Filters:
+    """The options that choose jobs. A job has to pass all that are given."""
+
+    states: Sequence[str] = ()
+    actors: Sequence[str] = ()
+    unsettled: bool = False
+    idempotency_key: str | None = None
+    concurrency_key: str | None = None
+    #: Milliseconds since 1970.
+    since: float | None = None
+    until: float | None = None
+
+    def passes(self, found: Found) -> bool:
+        entry = found.seen.entry
+        if self.states and found.state not in self.states:
+            return False
+        if self.actors and not (entry and entry.actor in self.actors):
+            return False
+        if self.unsettled and not found.seen.lease:
+            return False
+        if self.idempotency_key is not None and not _has_idempotency_key(found, self.idempotency_key):
+            return False
+        if self.since is None and self.until is None:
+            return True
+        latest = max(filter(None, found.times.values()), default=None)
+        if latest is None or (self.since is not None and latest < self.since):
+            return False
+        return self.until is None or latest <= self.until
+
+
+def select(app: App, session: Session, filters: Filters) -> Iterator[Found]:
+    """The jobs that pass, read from the narrowest source that has them all."""
+    jobs: Iterator[Found]
+    if filters.idempotency_key is not None:
+        holders = _holders_of(app, session, filters.idempotency_key, filters.actors)
+        known = {found.key for found in holders}
+        jobs = chain(holders, (each for each in reports.unsettled_jobs(session) if each.key not in known))
+    else:
+        jobs = reports.unsettled_jobs(session) if filters.unsettled else reports.every_job(session)
+    return filter(filters.passes, jobs)
+
+
+def _has_idempotency_key(found: Found, text: str) -> bool:
+    entry = found.seen.entry
+    return bool(entry and text and entry.idempotency_pointer == identity.pointer_key(entry.actor, text))
+
+
+def _holders_of(app: App, session: Session, text: str, actors: Sequence[str] = ()) -> list[Found]:
+    """For each actor, the job that took this idempotency key last."""
+    names = sorted(set(actors or app.site.broker.get_declared_actors())) if text else []
+    pointers = (Seen.of(session.get(identity.pointer_key(name, text))).pointer for name in names)
+    holders = (reports.read(session, pointer.key) for pointer in pointers if pointer)
+    return [found for found in holders if _has_idempotency_key(found, text)]
+
+
+def by_id(session: Session, job_id: str) -> Found | None:
+    """The job with this message id or record id."""
+    key, seen = records.find(session, job_id)
+    if seen.version == ABSENT and re.fullmatch("[0-9a-f]{32}", job_id):
+        key, seen = job_id, Seen.of(session.get(job_id))
+    return None if seen.version == ABSENT else Found.of(session, key, seen)
+
+
+def by_idempotency_key(app: App, session: Session, text: str, actors: Sequence[str] = ()) -> Found:
+    holders = _holders_of(app, session, text, actors)
+    if len(holders) > 1:
+        raise Ambiguous(
+            f"{text!r} is the idempotency key of {_named(holders)}. Give one of these ids, or add --actor."
+        )
+    if not holders:
+        searched = len(set(actors or app.site.broker.get_declared_actors()))
+        raise _not_found(app, text, f"Nor is it an idempotency key of any of {searched} actors. ")
+    return holders[0]
+
+
+def note_on_idempotency_key(app: App, session: Session, job_id: str) -> str:
+    """A sentence for somebody who gave an idempotency key to a command that changes a job, or ""."""
+    holders = _holders_of(app, session, job_id)
+    return f"{job_id!r} is the idempotency key of {_named(holders)}. Give the job's id." if holders else ""
+
+
+def find(app: App, session: Session, job_id: str) -> Found:
+    if found := by_id(session, job_id):
+        return found
+    note = note_on_idempotency_key(app, session, job_id)
+    raise NotFound(note) if note else _not_found(app, job_id)
+
+
+def _named(jobs: Sequence[Found]) -> str:
+    return " and ".join("{message_id} ({actor_name})".format(**found.summary) for found in jobs)
+
+
+def _not_found(app: App, job_id: str, more: str = "") -> NotFound:
+    return NotFound(
+        f"There is no record of {job_id!r} in the namespace {app.site.namespace} of "
+        f"{app.site.store.location}. {more}The job has not started, is not fenced, or its record has "
+        "expired. A delivery would run it."
+    )
