@@ -23,13 +23,16 @@ def refuse_if_held(found: Found) -> None:
         raise Refused("A worker with a live lease holds the job. Wait for it to end, or stop that worker.")
 
 
-def forget(session: Session, found: Found, *, force: bool) -> None:
+def forget(session: Session, found: Found, *, force: bool, job_id: str = "") -> None:
     # A dead lease is never revived, and re-adopting changes the version. So this check cannot go stale.
     refuse_if_held(found)
     if found.standing != "settled" and not force:
         raise Refused(UNSETTLED)
     entry = found.seen.entry
-    keys = [identity.alias_key(entry.message_id or found.key), entry.idempotency_pointer] if entry else []
+    message_id = (
+        job_id if found.is_marker else (entry and entry.message_id) or found.key
+    )  # A marker has none.
+    keys = [identity.alias_key(message_id), entry.idempotency_pointer] if entry else []
     # Read before the record goes: a run that starts right after writes them anew, and those have to stay.
     pointers = {key: Seen.of(session.get(key)) for key in keys if key}
     if session.swap([_deletion(found.key, found.seen)])[0] is not True:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import json
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import fields
 from functools import wraps
@@ -13,7 +14,7 @@ from typing import Any
 import click
 
 from ..ledger import records
-from . import arguments, changes, letters, redrive, reports, selection, text
+from . import arguments, cancel, changes, concurrency, letters, redrive, reports, selection, text
 from .app import App
 from .batch import new_batch
 from .doctor import examine
@@ -73,7 +74,7 @@ def id_or_filters(command: Command) -> Command:
     )
     @wraps(command)
     def checked(*args: Any, job_id: str | None, filters: Filters, **options: Any) -> None:
-        if (job_id is None) == (filters == Filters()):
+        if job_id == "" or (job_id is None) == (filters == Filters()):
             raise click.UsageError("Give either an ID or filters, such as --state failed --actor NAME.")
         command(*args, job_id=job_id, filters=filters, **options)
 
@@ -123,9 +124,9 @@ def main(context: click.Context, app: str, paths: tuple[str, ...], timeout: int)
 @json_option
 @click.pass_obj
 def status(app: App, as_json: bool) -> None:
-    """Show the workers, and count the jobs in progress."""
+    """Show the workers, the jobs in progress and the busiest concurrency keys."""
     with app.session() as session:
-        report = app.about | reports.status(session)
+        report = app.about | reports.status(session) | {"concurrency_keys": concurrency.busiest(session)}
     _report(as_json, report, text.status(report))
 
 
@@ -163,6 +164,7 @@ def show(
             message = None
             click.echo(f"The arguments are only in the dead letter. {error.format_message()}", err=True)
         report = found.summary | reports.story(session, found, values=values, message=message)
+        report["line"] = concurrency.line_of(session, found)
     report["deliveries"] = forecast(found, app.site.settings)
     _report(as_json, report, text.job(report, all_steps=all_steps))
 
@@ -211,6 +213,32 @@ def retry(
         sys.exit(IN_PART if report["sent"] or report["letters_removed"] else Refused.exit_code)
 
 
+@main.command("cancel")
+@id_or_filters
+@json_option
+@click.pass_obj
+def cancel_jobs(
+    app: App, job_id: str | None, filters: Filters, rate: float | None, yes: bool, as_json: bool
+) -> None:
+    """Stop a job for good, or all that filters choose.
+
+    It ends with JobCancelled. For an ID that has no record, a marker keeps the job from ever starting.
+    """
+    if job_id is not None:
+        with app.session() as session:
+            report, found = cancel.cancel_one(app, session, job_id)
+        _report(as_json, report, text.cancelled_one(report, found.standing if found else None))
+        return
+    with app.session() as session, new_batch() as batch:
+        batch.fill(selection.select(app, session, filters), cancel.applies)
+        batch.confirm("cancel", yes=yes)
+        counts = Counter(chosen=len(batch), cancelled=0, skipped=0)
+        try:
+            cancel.cancel_all(app, session, batch, rate, counts)
+        finally:
+            _report(as_json, counts, text.cancelled(counts))
+
+
 @main.command()
 @click.argument("job_id", metavar="ID")
 @click.option("--step", "steps", multiple=True, metavar="NAME", help="Clear only this step. May be repeated.")
@@ -231,7 +259,7 @@ def forget(app: App, job_id: str, steps: tuple[str, ...], force: bool, as_json: 
             ]
             _report(as_json, found.summary, lines)
             return
-        changes.forget(session, found, force=force)
+        changes.forget(session, found, force=force, job_id=job_id)
         _report(as_json, found.summary, [f"Forgot {job_id}. Any copy of its message will now run."])
         if records.find(session, job_id)[1].entry:
             click.echo("Another job with this message id still has its record.", err=True)

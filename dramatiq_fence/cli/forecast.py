@@ -14,6 +14,7 @@ ACTIONS = {
     Action.DEFER: "defer",
     Action.RESUME_FOLLOW_UPS: "follow_up",
     Action.CONDEMN: "stall",
+    Action.CANCEL: "cancel",
     Action.ACK: "ack",
     Action.DEAD_LETTER: "dead_letter",
 }
@@ -49,7 +50,9 @@ def _why(decision: Decision, entry: Entry) -> str:
         case Action.RUN, "other-attempt":
             return "It is the next attempt after a failure."
         case Action.RUN, _ if entry.state is State.WAITING:
-            return "It was handed over, or had not started. It may have to wait for its idempotency key."
+            return (
+                "It was handed over, or had not started. It may wait for an idempotency or concurrency key."
+            )
         case Action.RUN, _:
             free = decision.entry and decision.entry.forgiven > entry.forgiven
             cost = "It had made progress, so its stall is forgiven." if free else "One stall is counted."
@@ -60,8 +63,12 @@ def _why(decision: Decision, entry: Entry) -> str:
             return "The run has ended and its follow-ups have not. They are done without running it again."
         case Action.CONDEMN, _:
             return "Its last attempt was lost, so it fails with JobStalled."
+        case Action.CANCEL, _:
+            return "It was cancelled, so it ends with JobCancelled and does not run."
         case Action.DEAD_LETTER, _:
             return "It was dead-lettered. It does not run, and the dead-letter queue keeps a copy."
+        case _ if entry.wakes and entry.ticket:
+            return "It is in line at its concurrency key, and is sent a copy of its own in its turn."
         case _ if entry.wakes:
             return "It is snoozed, and only the delayed copy that its run sent wakes it."
         case _:

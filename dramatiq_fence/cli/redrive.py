@@ -35,7 +35,7 @@ from .selection import Filters
 #: On a failed job's message: how often `retry` has given the job its retries anew.
 REDRIVES = "fence_redrives"
 #: What the message has from its last way through the broker. DEFERRALS hides it from other middleware.
-OF_THE_COPY = (identity.DEFERRALS, identity.WAKES, "redis_message_id", "eta")
+OF_THE_COPY = (identity.DEFERRALS, identity.WAKES, identity.FALLBACK, "redis_message_id", "eta")
 OF_RETRIES = ("retries", "traceback", "requeue_timestamp")
 
 

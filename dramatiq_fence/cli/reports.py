@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from dramatiq import Message
 
 from ..ledger.records import Seen
-from ..model import identity, labels, outcome
+from ..model import identity, labels, outcome, rules
 from ..model.record import Entry, PastRun, State
 from ..model.watch import read_owner
 from ..stores.base import Session
@@ -42,20 +42,25 @@ class Found(NamedTuple):
         return self.seen.entry.state.label if self.seen.entry else UNREADABLE
 
     @property
+    def is_marker(self) -> bool:
+        """Whether this only stands in for the record of a job that was cancelled before it had one."""
+        return bool(self.seen.entry and rules.is_marker(self.seen.entry))
+
+    @property
     def times(self) -> dict[str, float | None]:
         """When the job was sent, and when its latest run started and ended. None where that is not known."""
         entry = self.seen.entry
         if entry is None:
             return dict.fromkeys(("sent", "started", "ended"))
         started = entry.started
-        if entry.state is State.WAITING and not (entry.wakes and not entry.ticket):
-            started = entry.story[-1].started if entry.story else 0  # A claim that is waiting never ran.
+        if _never_ran(entry) and self.standing != "snoozed":
+            started = entry.story[-1].started if entry.story else 0
         return {"sent": entry.created or None, "started": started or None, "ended": entry.ended or None}
 
     @property
     def standing(self) -> str:
         if self.seen.entry and self.seen.entry.wakes:
-            return "snoozed"
+            return "in_line" if self.seen.entry.ticket else "snoozed"
         if not self.seen.lease:
             return "settled"
         if not is_live(self.left):
@@ -68,7 +73,7 @@ class Found(NamedTuple):
         return {
             "message_id": entry.message_id or self.key if entry else None,
             "key": self.key,
-            "actor_name": entry.actor if entry else None,
+            "actor_name": entry.actor or None if entry else None,
             "state": self.state,
             "standing": self.standing,
             "dead_lettered": bool(entry.dead_letters) if entry else None,
@@ -76,6 +81,7 @@ class Found(NamedTuple):
             "token": entry.token if entry else None,
             "stalls": entry.stalls if entry else None,
             **self.times,
+            "cancelled": rules.is_cancelled(entry) and not entry.dead_letters if entry else None,
         }
 
 
@@ -127,7 +133,7 @@ def story(session: Session, found: Found, *, values: bool, message: Message[Any]
     report = {
         "lease_left": found.left,
         "error": error.get("type"),
-        "sleeps_until": (entry and entry.wakes) or None,
+        "sleeps_until": entry.wakes if entry and found.standing == "snoozed" else None,
         "waits_for": _idempotency_key_holder(session, found)
         if entry and entry.state is State.WAITING
         else None,
@@ -154,8 +160,13 @@ def _idempotency_key_holder(session: Session, found: Found) -> str | None:
     pointer = Seen.of(session.get(name)).pointer if name else None
     if not pointer or pointer.key == found.key:
         return None
-    holder = Seen.of(session.get(pointer.key)).entry
-    return (holder and holder.message_id) or pointer.key
+    return id_of(session, pointer.key)
+
+
+def id_of(session: Session, key: str) -> str:
+    """The message id of the job with this record, or else the record's id."""
+    entry = Seen.of(session.get(key)).entry
+    return (entry and entry.message_id) or key
 
 
 def kept_message(entry: Entry) -> Message[Any] | None:
@@ -165,10 +176,15 @@ def kept_message(entry: Entry) -> Message[Any] | None:
         return None
 
 
+def _never_ran(entry: Entry) -> bool:
+    """Whether the latest claim is waiting, or was made only to end a cancelled job."""
+    return entry.state is State.WAITING or (rules.ended_by_cancel(entry) and entry.started == entry.ended)
+
+
 def _runs(entry: Entry) -> list[PastRun]:
     runs = list(entry.story)
-    # A run enters the story when it has ended. A claim that is waiting never ran.
-    if entry.worker and entry.state is not State.WAITING and entry.token not in [run.token for run in runs]:
+    # A run enters the story when it has ended.
+    if entry.worker and not _never_ran(entry) and entry.token not in [run.token for run in runs]:
         runs.append(PastRun(entry.token, entry.attempt, entry.worker, entry.started, entry.state.label))
     return runs
 

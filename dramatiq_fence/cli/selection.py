@@ -11,7 +11,7 @@ from ..ledger import records
 from ..ledger.records import Seen
 from ..model import identity
 from ..stores.base import ABSENT, Session
-from . import reports
+from . import concurrency, reports
 from .app import App
 from .exits import Ambiguous, NotFound
 from .reports import Found
@@ -40,6 +40,9 @@ class Filters:
             return False
         if self.idempotency_key is not None and not _has_idempotency_key(found, self.idempotency_key):
             return False
+        pointer = self.concurrency_key is not None and identity.concurrency_pointer(self.concurrency_key)
+        if pointer and not (entry and entry.concurrency_pointer == pointer):
+            return False
         if self.since is None and self.until is None:
             return True
         latest = max(filter(None, found.times.values()), default=None)
@@ -55,6 +58,8 @@ def select(app: App, session: Session, filters: Filters) -> Iterator[Found]:
         holders = _holders_of(app, session, filters.idempotency_key, filters.actors)
         known = {found.key for found in holders}
         jobs = chain(holders, (each for each in reports.unsettled_jobs(session) if each.key not in known))
+    elif filters.concurrency_key is not None:
+        jobs = concurrency.jobs_at(session, filters.concurrency_key)
     else:
         jobs = reports.unsettled_jobs(session) if filters.unsettled else reports.every_job(session)
     return filter(filters.passes, jobs)

@@ -58,6 +58,10 @@ def _time(milliseconds: float) -> str:
         return str(milliseconds)
 
 
+def _some(ids: Sequence[str]) -> str | None:
+    return ", ".join(ids[:3]) + f" and {len(ids) - 3:,} more" * (len(ids) > 3) or None
+
+
 def _place(report: Report) -> str:
     return f"Store {report['store']}, namespace {report['namespace']}"
 
@@ -71,6 +75,13 @@ def status(report: Report) -> Iterator[str]:
     yield ""
     yield "Jobs: {held} running, {queued} queued again, {awaiting_rescue} awaiting rescue".format(
         **report["jobs"]
+    )
+    yield from _section(
+        ("CONCURRENCY KEY", "LIMIT", "WAITERS", "HELD BY"),
+        [
+            (k["concurrency_key"], k["limit"], k["waiters"], _some(k["holders"]))
+            for k in report["concurrency_keys"]
+        ],
     )
 
 
@@ -97,6 +108,8 @@ def _steps(report: Report, all_steps: bool) -> tuple[list[tuple[str, str]], set[
 
 def job(report: Report, *, all_steps: bool) -> Iterator[str]:
     state = [report["state"], _words(report["standing"]), *["dead-lettered"] * bool(report["dead_lettered"])]
+    state += ["cancelled"] * bool(report["cancelled"])
+    line = report["line"] or {}
     values = dict(report.get("values", {}))
     checkpoint = _json(values.pop("checkpoint")) if values else "saved, and --values shows it"
     facts = {
@@ -104,10 +117,16 @@ def job(report: Report, *, all_steps: bool) -> Iterator[str]:
         "Actor": report["actor_name"],
         "State": ", ".join(state),
         **{name.title(): report[name] and f"{_time(report[name])} UTC" for name in TIMES},
-        "Lease": None if report["standing"] in ("settled", "snoozed") else _lease(report["lease_left"]),
+        "Lease": None
+        if report["standing"] in ("settled", "snoozed", "in_line")
+        else _lease(report["lease_left"]),
         "Sleeps until": report["sleeps_until"] and f"{_time(report['sleeps_until'])} UTC",
         "Error": report["error"],
         "Waits for": report["waits_for"],
+        "Concurrency key": line.get("concurrency_key"),
+        "Held by": _some(line.get("holders", ())),
+        "Place in line": line.get("place") and f"{line['place']:,} of {line['waiters']:,}",
+        "Behind": line.get("behind"),
         "Retries": report["attempt"],
         "Stalls": report["stalls"],
         "Checkpoint": checkpoint if report["has_checkpoint"] else None,
@@ -116,6 +135,8 @@ def job(report: Report, *, all_steps: bool) -> Iterator[str]:
     if report["state"] == UNREADABLE:
         yield from ("", "The record is damaged, or from a later release. Workers that cannot read it either")
         yield "defer the job while it is held, and run it otherwise."
+    elif report["cancelled"] and not report["actor_name"]:
+        yield from ("", "This is the marker that a cancel left. No job with this id has come since.")
     elif report["state"] == "completed" and not (report["runs"] or report["ended"]):
         yield from ("", "It completed without incident, under a release that did not keep when it ran.")
     yield from _section(
@@ -154,6 +175,26 @@ def retried(counts: Report) -> Iterator[str]:
         yield f"Skipped {counts['skipped']:,} that somebody else had sent meanwhile."
     if counts["refused"]:
         yield f"Could not send {counts['refused']:,}."
+
+
+def cancelled_one(report: Report, standing: str | None) -> Iterator[str]:
+    job_id = report["message_id"]
+    if report["outcome"] == "marked":
+        days = report["marker_ttl"] / 86_400_000
+        yield f"There is no record of {job_id}: the job is still queued, or the id is wrong."
+        yield f"Left a marker for {days:.4g} days. A job with this id that comes in that time never starts."
+    elif report["outcome"] == "already_cancelled":
+        yield f"{job_id} was cancelled already."
+    elif standing == "held":
+        yield f"Cancelled {job_id}. Its worker has been told to stop it."
+    else:
+        yield f"Cancelled {job_id}. It will not run, and ends when its message next arrives."
+
+
+def cancelled(counts: Report) -> Iterator[str]:
+    yield f"Cancelled {count_of(counts['cancelled'], 'job')}. Filters find no job that is still in its queue."
+    if counts["skipped"]:
+        yield f"Skipped {counts['skipped']:,} that had ended or been cancelled meanwhile."
 
 
 def doctor(report: Report) -> Iterator[str]:

@@ -278,3 +278,32 @@ def test_forget_step_lets_a_job_with_an_unrecordable_value_finish_without_paying
     fleet.drain()
     assert [note["step"] for note in fleet.notes.of("paid")] == ["charge", "quote", "quote", "ship"]
     assert "has completed" in cli("forget", message.message_id, "--step", "ship", code=4).stderr
+
+
+def test_forgetting_a_marker_takes_the_cancel_back(fleet, cli):
+    assert cli.json("cancel", "order 1") == {
+        "message_id": "order 1",
+        "outcome": "marked",
+        "marker_ttl": 604_800_000,
+    }
+    assert "marker that a cancel left" in cli("show", "order 1").stdout
+    assert cli.json("cancel", "--state", "stopped", "--yes")["chosen"] == 0
+    cli("forget", "order 1")
+    fleet.broker.enqueue(
+        identity.with_identity(fleet.message("a").copy(message_id="order 1"), "as a follow-up has")
+    )
+    fleet.worker()
+    fleet.notes.wait("on_success")
+
+
+def test_a_job_that_came_back_by_itself_to_its_concurrency_key_and_failed_is_sent_as_a_plain_message(
+    fleet, cli
+):
+    fleet.worker()
+    marks = {identity.FALLBACK: 1, identity.DEFERRALS: 1, identity.WAKES: ["run", 1]}
+    message = fleet.send("a", FAIL, GATE, concurrency_key="k", max_retries=0, **marks)
+    fleet.drain()
+    cli("retry", message.message_id)
+    fleet.notes.wait("start", count=2)
+    sent = reports.kept_message(records.find(fleet.store(), message.message_id)[1].entry)
+    assert sent.options.keys().isdisjoint(marks)

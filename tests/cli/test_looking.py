@@ -164,6 +164,7 @@ def test_an_unreadable_record_is_listed_shown_and_can_be_forgotten(fleet, cli):
     assert [job["key"] for job in cli.list("--state", "unreadable")] == [key]
     assert "later release" in cli("show", key, "--values").stdout
     cli("retry", key, code=4)
+    cli("cancel", key, code=4)
     cli("forget", key)
     cli("show", key, code=3)
 

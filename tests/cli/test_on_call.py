@@ -117,6 +117,56 @@ def test_an_order_is_found_by_its_number(fleet, cli):
     assert "cmdstat_scan" not in statistics.info("commandstats")
 
 
+def test_a_runaway_job_is_cancelled_and_so_are_those_behind_it_and_one_that_is_still_queued(fleet, cli):
+    queued = fleet.send("queued")
+    marked = cli("cancel", queued.message_id).stdout
+    assert "7 days" in marked
+    assert cli.would(queued) == {"redelivered": "cancel", "sent_again": "cancel"}
+    fleet.worker()
+    done = fleet.send("done")
+    runaway = fleet.send(
+        "runaway", [GATE], concurrency_key="tenant:7", idempotency_key="sync-7", max_retries=0
+    )
+    fleet.notes.wait("start", "runaway")
+    waiters = []
+    for name in "first", "second":
+        waiters.append(fleet.send(name, concurrency_key="tenant:7"))
+        wait_until(
+            lambda: cli.list("--concurrency-key", "tenant:7")[-1]["message_id"] == waiters[-1].message_id
+        )
+    ids = [message.message_id for message in (runaway, *waiters)]
+
+    line = {"concurrency_key": "tenant:7", "limit": 1, "holders": ids[:1], "waiters": 2}
+    wait_until(lambda: cli.json("status")["concurrency_keys"] == [line])
+    assert cli("status").stdout.splitlines()[-1].split() == ["tenant:7", "1", "2", ids[0]]
+    assert [job["message_id"] for job in cli.list("--concurrency-key", "tenant:7")] == ids
+    for place in 1, 2:
+        assert cli.json("show", ids[place])["line"] == line | {"place": place, "behind": ids[place - 1]}
+    assert ["Behind", ids[1]] in map(str.split, cli("show", ids[2]).stdout.splitlines())
+
+    assert "--yes" in cli("cancel", "--concurrency-key", "tenant:7", code=4).stderr
+    report = cli.json("cancel", "--concurrency-key", "tenant:7", "--state", "waiting", "--yes")
+    assert report == {"chosen": 2, "cancelled": 2, "skipped": 0}
+    assert ids[0] in cli("cancel", "sync-7", code=3).stderr
+    assert "told to stop" in cli("cancel", ids[0]).stdout
+    cancelled = [queued, runaway, *waiters]
+    wait_settled(fleet, cancelled, "stopped")
+    fleet.notes.wait("on_failure", type="JobCancelled", count=4)
+
+    assert cli.json("cancel", ids[0])["outcome"] == "already_cancelled"
+    assert "stays completed" in cli("cancel", done.message_id, code=4).stderr
+    cli("retry", ids[0], code=4)
+    assert sorted(note["job"] for note in fleet.notes.of("start")) == ["done", "runaway"]
+    shown = cli.json("show", queued.message_id)
+    assert (shown["cancelled"], shown["error"], shown["started"], shown["runs"]) == (
+        True,
+        "JobCancelled",
+        None,
+        [],
+    )
+    assert (fleet.notes.count("on_failure"), fleet.letter_count()) == (4, 0)
+
+
 def test_a_redrive_survives_a_killed_worker_and_takes_the_released_versions_letters(fleet, cli, old_worker):
     worker = old_worker()
     bystander = fleet.send("bystander", [FAIL], actor="bare_job", max_retries=0)
