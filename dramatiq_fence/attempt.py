@@ -5,8 +5,8 @@ from __future__ import annotations
 import asyncio
 import inspect
 import os
-from collections.abc import Awaitable, Callable
-from contextlib import AbstractAsyncContextManager, AbstractContextManager
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any, NoReturn, ParamSpec, Protocol, TypeVar, cast, overload
 
 from dramatiq import Message, group, pipeline
@@ -20,7 +20,7 @@ from .delivery.phases import Phase
 from .delivery.transaction import Block, open_block, refuse_stray_thread
 from .lease.guard import Place
 from .model import labels, options
-from .model.events import logger
+from .model.events import Step, StepObserver, logger, observed
 from .model.identity import fingerprint
 from .model.options import Duration
 from .model.record import State
@@ -124,7 +124,18 @@ class Attempt:
     def _step(self, name: str) -> AbstractContextManager[str]:
         self._require_running()
         self._warn_if_in_transaction(f"The step {name!r}")
+        if observers := self._delivery.installation.events.step_observers():
+            return self._observed_step(name, observers)
         return self._saved.using("step", name, labels.of_step)
+
+    @contextmanager
+    def _observed_step(self, name: str, observers: list[StepObserver]) -> Iterator[str]:
+        job = self._delivery.job
+        with self._saved.using("step", name, labels.of_step) as label:
+            replayed = self._saved.values.get(label) is not None
+            step = Step(name, replayed, job.message_id, job.actor, self.token, self.stalls)
+            with observed(step, observers):
+                yield label
 
     @property
     def progress(self) -> Any:

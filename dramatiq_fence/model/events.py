@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import logging
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 logger = logging.getLogger("dramatiq_fence")
@@ -33,6 +35,7 @@ LEVELS = {
     "worker_died": logging.WARNING,
 }
 LOGGED_LENGTH = 200
+LISTENER_FAILED = "A listener raised an exception, which is ignored."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +58,22 @@ class Event:
 
 
 Listener = Callable[[Event], object]
+
+
+class Step(NamedTuple):
+    """One call of `step` or `astep`, as a listener's optional `observe_step` method gets it."""
+
+    name: str
+    #: Its value comes from an earlier run, and its function is not called.
+    replayed: bool
+    message_id: str
+    actor_name: str
+    token: int
+    stalls: int
+
+
+#: Returns a context manager, which is entered around the step in the step's own thread or task.
+StepObserver = Callable[[Step], AbstractContextManager[object]]
 
 
 class Finding(NamedTuple):
@@ -95,11 +114,39 @@ class Events:
             if observe := getattr(listener, "observe_renewal", None):
                 self._call(observe, milliseconds)
 
+    def step_observers(self) -> list[StepObserver]:
+        return [observe for each in self.listeners if (observe := getattr(each, "observe_step", None))]
+
     def _call(self, listener: Callable[[Any], object], argument: object) -> None:
         try:
             listener(argument)
         except BaseException:  # SystemExit too: nothing that a listener does may decide a job's fate.
-            logger.exception("A listener raised an exception, which is ignored.")
+            logger.exception(LISTENER_FAILED)
+
+
+@contextmanager
+def observed(step: Step, observers: Sequence[StepObserver]) -> Iterator[None]:
+    """Run a step inside its observers, which see its exception and can neither swallow nor replace it."""
+    with ExitStack() as stack:
+        for observe in observers:
+            with _ignoring_listeners_error():
+                manager = observe(step)
+                manager.__enter__()
+                stack.push(partial(_leave, manager))
+        yield
+
+
+def _leave(manager: AbstractContextManager[object], *exc_info: Any) -> None:
+    with _ignoring_listeners_error():
+        manager.__exit__(*exc_info)
+
+
+@contextmanager
+def _ignoring_listeners_error() -> Iterator[None]:
+    try:
+        yield
+    except (Exception, SystemExit):  # No more: inside an actor, a time limit or an abort can land here.
+        logger.exception(LISTENER_FAILED)
 
 
 class Outage:
