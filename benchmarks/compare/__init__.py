@@ -1,0 +1,1 @@
+"""The fence beside plain Dramatiq, Celery, Procrastinate and DBOS. docs/compare.md has the method."""
