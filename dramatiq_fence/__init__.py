@@ -4,7 +4,15 @@ from typing import TYPE_CHECKING, Any
 
 from . import stores as _stores
 from .attempt import Attempt, current_attempt
-from .errors import IdempotencyConflict, JobCancelled, JobStalled, LeaseLost, StoreError
+from .errors import (
+    IdempotencyConflict,
+    IncompatibleStore,
+    JobCancelled,
+    JobStalled,
+    LeaseLost,
+    SettingError,
+    StoreError,
+)
 from .fence import Fence
 from .model.events import Event
 from .model.record import Record
@@ -21,12 +29,14 @@ __all__ = [
     "Event",
     "Fence",
     "IdempotencyConflict",
+    "IncompatibleStore",
     "JobCancelled",
     "JobStalled",
     "LeaseLost",
     "MemoryStore",
     "Record",
     "SQLiteStore",
+    "SettingError",
     "StoreError",
     "current_attempt",
 ]

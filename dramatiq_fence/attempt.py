@@ -44,7 +44,11 @@ class _AsyncSQLAlchemy(Protocol):
 
 
 def current_attempt() -> Attempt | None:
-    """The run that this code is part of. None outside an actor, in an unfenced one, and in a direct call."""
+    """Return the `Attempt` of the run that this code is part of.
+
+    It is `None` outside an actor, in an actor that is not fenced, and in an actor that is called directly as
+    a function. Async tasks find the attempt by themselves. Pass it to any thread that the actor starts.
+    """
     delivery = CURRENT.get()
     if delivery is None or not Phase.ADMITTED <= delivery.phase <= Phase.RUNNING or delivery.ending:
         return None
@@ -55,7 +59,11 @@ def current_attempt() -> Attempt | None:
 
 
 class Attempt:
-    """One run of a job. It may be handed to other threads and tasks, until the actor returns."""
+    """One run of a job, as its actor sees it. Get it from `current_attempt()`.
+
+    It may be handed to other threads and tasks until the actor returns, but not to another process. In a run
+    that has to stop, the methods that record something raise `LeaseLost`.
+    """
 
     def __init__(self, delivery: Delivery) -> None:
         self._delivery = delivery
@@ -68,7 +76,10 @@ class Attempt:
 
     @property
     def token(self) -> int:
-        """Rises with every run of the job. 0 in a run that started without the store."""
+        """An integer that rises with every run of the job, or 0 in a run that started without the store.
+
+        Store it with what you write and refuse a lower one, so that a stale run cannot overwrite a later one.
+        """
         return self._entry.token
 
     @property
@@ -91,16 +102,41 @@ class Attempt:
 
     @property
     def concurrency_token(self) -> int | None:
-        """Rises with every grant of the job's concurrency key, and never starts again. None without a key."""
+        """An integer that rises with every grant of the job's concurrency key, or `None` without a key.
+
+        Unlike `token`, it compares across all jobs with the key, and never starts again. It needs 64 bits. At
+        a `concurrency_limit` of 1, store it with what you write and refuse a lower one.
+        """
         return self._slot.holder.token if self._slot else None
 
     def check(self) -> None:
-        """Raise LeaseLost if the run should stop."""
+        """Raise `LeaseLost` if the run should stop. Call it just before an effect.
+
+        It calls no server, and counts as progress for `progress_timeout`.
+        """
         self._require_own_process()
         self._claim.check()
 
     def step(self, name: str, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        """Call `fn` and record its value. A later run of the job gets that value, and does not call `fn`."""
+        """Call `fn(*args, **kwargs)` and record its value. A later run gets that value, without the call.
+
+            charge = attempt.step("charge", cards.charge, cents, idempotency_key=attempt.key)
+
+        A step that raises is not recorded. If the worker dies during the call, the next run calls `fn` again,
+        so give a provider an idempotency key too.
+
+        Parameters:
+          name: Tells the step from the job's other steps. In a loop, put the index in it.
+          fn: Returns something that Dramatiq's encoder can encode.
+
+        Returns:
+          The value as the encoder gives it back, in the first run too. With JSON, a tuple becomes a list.
+
+        Raises:
+          ValueError: The name has been used in this run.
+          TypeError: The value cannot be encoded, or `fn` is async.
+          LeaseLost: The run has to stop.
+        """
         with self._step(name) as label:
             data = steps.begin(self._saved, label)
             if data is None:
@@ -113,7 +149,7 @@ class Attempt:
     async def astep(
         self, name: str, fn: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs
     ) -> T:
-        """As `step`, for an async function."""
+        """Await `fn(*args, **kwargs)` and record its value. This is `step` for an async actor."""
         with self._step(name) as label:
             data = await asyncio.to_thread(steps.begin, self._saved, label)
             if data is None:
@@ -140,16 +176,28 @@ class Attempt:
 
     @property
     def progress(self) -> Any:
-        """The value that any run of the job last saved with `checkpoint`, or None. It calls no server."""
+        """The value that the job last saved with `checkpoint` or a transaction, or `None`."""
         return steps.progress(self._saved)
 
     def checkpoint(self, value: object) -> None:
-        """Save where the job has got to, in place of the last such value. Later runs get it as `progress`."""
+        """Save where the job has got to, in place of the last such value. Later runs get it as `progress`.
+
+            for page in range(attempt.progress or 0, pages):
+                export(page)
+                attempt.checkpoint(page + 1)
+
+        Parameters:
+          value: Anything that Dramatiq's encoder can encode.
+
+        Raises:
+          LeaseLost: A newer run has the job.
+          RuntimeError: It is called inside `transaction`. Set the block's `.progress` there.
+        """
         with self._checkpoint():
             steps.checkpoint(self._saved, steps.pack_progress(value))
 
     async def acheckpoint(self, value: object) -> None:
-        """As `checkpoint`, for an async actor."""
+        """Save where the job has got to. This is `checkpoint` for an async actor."""
         with self._checkpoint():
             await asyncio.to_thread(steps.checkpoint, self._saved, steps.pack_progress(value))
 
@@ -167,7 +215,11 @@ class Attempt:
     def snooze(self, delay: Duration) -> NoReturn:
         """End this run, and run the job again from the top after `delay`, with its steps and its progress.
 
-        It frees the thread, spends no retry and calls no callback. It works by raising a BaseException.
+        It frees the thread, spends no retry and calls no callback. It works by raising a `BaseException`, so
+        it never returns.
+
+        Parameters:
+          delay: Milliseconds, or a `timedelta`.
         """
         milliseconds = options.duration("The delay of a snooze", delay)
         self._require_running()
@@ -184,8 +236,22 @@ class Attempt:
     def send(self, name: str, message: Any, *, delay: Duration | None = None) -> Any:
         """Send a message, a pipeline or a group once, however often this job runs.
 
-        Inside `transaction` it is sent only if that commits. For a message, it returns the one that was sent
-        under this name, which has the same id in every run.
+            attempt.send("receipt", send_receipt.message(order_id))
+
+        Inside `transaction`, the message is sent only if the block commits.
+
+        Parameters:
+          name: Tells the send from the job's other sends. A later run that uses the name sends nothing.
+          message: What to send. Its actors have to be fenced.
+          delay: Milliseconds, or a `timedelta`.
+
+        Returns:
+          The message that was sent under this name, with the same id in every run. `None` for a pipeline or
+            a group.
+
+        Raises:
+          ValueError: The name has been used in this run.
+          LeaseLost: The run has to stop.
         """
         wait, block = self._send_arguments(delay)
         with self._saved.using("send", name, labels.of_send) as label:
@@ -202,7 +268,7 @@ class Attempt:
     @overload
     async def asend(self, name: str, message: pipeline | group, *, delay: Duration | None = None) -> None: ...
     async def asend(self, name: str, message: Any, *, delay: Duration | None = None) -> Any:
-        """As `send`, for an async actor."""
+        """Send a message, a pipeline or a group once. This is `send` for an async actor."""
         wait, block = self._send_arguments(delay)
         with self._saved.using("send", name, labels.of_send) as label:
             if block and not self._saved.values.get(label):
@@ -230,9 +296,23 @@ class Attempt:
     def transaction(self, connection: Any, *, final: bool = True) -> Any:
         """Commit what the block writes and the job's completion together, or neither.
 
-        `connection` is a psycopg 3 connection, a Django connection, or a SQLAlchemy session or connection, to
-        the database of the PostgreSQL store. For an async one, use `async with`. With `final=False` the
-        commit saves the block's `.progress`, and does not complete the job.
+            with attempt.transaction(session):
+                session.add(Order(cart=cart))
+
+        It needs the PostgreSQL store, in the database of `connection`.
+
+        Parameters:
+          connection: A psycopg 3 connection, a Django connection, or a SQLAlchemy session or connection, with
+            no transaction open. For an async one, use `async with`.
+          final: With `False`, the commit saves the block's `.progress`, and does not complete the job.
+
+        Returns:
+          A context manager. Its value has two attributes to set: `progress`, which starts as
+            `attempt.progress`, and `result`, which is the job's result unless the actor returns another.
+
+        Raises:
+          SettingError: The store, the driver or the state of the connection does not allow it.
+          LeaseLost: The run was superseded or cancelled, and nothing was committed.
         """
         self._require_running()
         block = Block(self._delivery, connection, options.flag("final", final))

@@ -4,19 +4,35 @@ from dramatiq.middleware import Interrupt, MiddlewareError
 
 
 class LeaseLost(Interrupt):
-    """Raised inside an actor whose run must stop, because another worker may take the job over."""
+    """Raised inside an actor whose run must stop. Clean up, and let it pass.
+
+    The run has lost its lease, is being handed over for a deploy, has passed its `progress_timeout`, or has
+    been cancelled. Like Dramatiq's other interrupts it is a `BaseException`, so `except Exception` does not
+    catch it. In an async actor it is also an `asyncio.CancelledError`.
+    """
 
 
 class JobStalled(Exception):
-    """The failure of a job whose last attempt was lost with its worker."""
+    """The failure of a job whose last attempt was lost with its worker, or was interrupted.
+
+    Callbacks and the stored result report it, and the job is dead-lettered. Its text ends with the limit
+    that made the run the last, such as `max_retries=0`. The job's effects may have happened.
+    """
 
 
 class JobCancelled(Exception):
-    """The failure of a job that somebody cancelled, with `fence.cancel` or the command line."""
+    """The failure of a job that somebody cancelled, with `fence.cancel` or the command line.
+
+    Callbacks and the stored result report it. The actor of a running job sees `LeaseLost` instead.
+    """
 
 
 class IdempotencyConflict(Exception):
-    """The failure of a message whose idempotency key is in use with other arguments."""
+    """The failure of a message whose idempotency key is in use with other arguments.
+
+    The message is dead-lettered without a run. So is one whose key belongs to a completed job whose result
+    could not be recorded.
+    """
 
 
 class StoreError(Exception):
@@ -24,8 +40,11 @@ class StoreError(Exception):
 
 
 class IncompatibleStore(StoreError):
-    """The store answered, but its schema is not one that this release can use."""
+    """The store answered, but its schema is not one that this release can use. Upgrade dramatiq-fence."""
 
 
 class SettingError(MiddlewareError, ValueError):
-    """A bad argument or option. Dramatiq swallows whatever a hook raises, except a MiddlewareError."""
+    """A bad argument or option. It is a `ValueError`, and its text says what is accepted.
+
+    It is a `MiddlewareError` too, because Dramatiq swallows any other exception that a hook raises.
+    """

@@ -29,26 +29,39 @@ from .stores import open_store
 
 
 class Fence(Middleware):
-    """Runs each job under a renewed lease, and keeps a finished job from running or failing again.
+    """The middleware. It runs each job under a renewed lease, and keeps a finished job from running again.
 
-    Durations are milliseconds or a timedelta. docs/settings.md has what each argument costs.
+        broker.add_middleware(Fence())
+
+    Add one to the broker before its worker starts, at any position. Making a `Fence` opens no connection.
+    Durations are milliseconds or a `timedelta`. docs/settings.md says what too high and too low a value cost.
+
+    Actors and messages can override `fenced`, `max_stalls`, `record_ttl`, `drain_timeout` and
+    `progress_timeout` with options of those names. They also take the options `idempotency_key`,
+    `concurrency_key` and `concurrency_limit`.
 
     Parameters:
-      store: A store or its URL. By default a RedisBroker's own server, or memory for a StubBroker.
-      lease_ttl: How long a worker may be silent before its jobs are taken over.
-      max_stalls: How often a job may be restarted after a lost lease. Also an option.
-      record_ttl: How long a settled record is kept. Also an option.
-      fenced: Whether actors are fenced unless they say otherwise. Also an option.
+      store: A store, its URL, a redis-py client, a psycopg pool, or a `Path` for SQLite. By default a
+        `RedisBroker`'s own server, or memory for a `StubBroker`. Any other broker needs one.
+      lease_ttl: How long a worker may be silent before its jobs are taken over. Jobs may run for longer.
+      max_stalls: How often a job may be restarted after a crash or a lost lease. Dramatiq's `max_retries`
+        limits restarts too.
+      record_ttl: How long a finished job is remembered, so that a duplicate does not run.
+      fenced: Whether actors are fenced unless they say otherwise.
       clock_tolerance: How far apart two messages with one id may be created and still be one job.
-      on_store_error: Whether jobs "wait" for a store that is down, or "run" unfenced.
-      renewal: Renew from a "thread", or also from a helper "process" for actors that hold the GIL.
-      journal: The folder for outcomes that the store has not confirmed, or False for none.
-      namespace: Separates applications that share a store. By default derived from the broker.
-      listeners: Callables that each get every Event.
+      on_store_error: Whether jobs `"wait"` for a store that is down, or `"run"` unfenced.
+      renewal: Renew from a `"thread"`, or also from a helper `"process"` for actors that hold the GIL.
+      journal: The folder for outcomes that the store has not confirmed and for proof of a worker's death, or
+        `False` for none. By default a folder under `$XDG_STATE_HOME` or `~/.local/state`.
+      namespace: Separates applications that share a store. By default it is derived from the broker.
+      listeners: Callables that each get every `Event`.
       drain_timeout: How long a run may go on after its worker is told to stop, before it is handed over to
-        another worker. By default it goes on to its end. Also an option.
-      progress_timeout: How long a run may go without a step or a `check()`, before it is stopped as hung. By
-        default there is no limit. Also an option.
+        another worker. By default it goes on to its end.
+      progress_timeout: How long a run may go without a step, a checkpoint, a send or a `check()`, before it
+        is stopped as hung. By default there is no limit.
+
+    Raises:
+      SettingError: An argument is not valid.
     """
 
     def __init__(
@@ -93,7 +106,18 @@ class Fence(Middleware):
         self._warned = False
 
     def record(self, message_or_id: Message[Any] | MessageProxy | str) -> Record | None:
-        """The job's record, or None. Raises StoreError if the store does not answer."""
+        """Read what the store knows of a job. It works in any process that has the broker.
+
+        Parameters:
+          message_or_id: The job's message, or its message id. Where several jobs had one id, as when an actor
+            sends its own message again, the id means the latest.
+
+        Returns:
+          The record, or `None` if no worker has claimed the job yet or its record has expired.
+
+        Raises:
+          StoreError: The store did not answer within five seconds.
+        """
         with self._lock:
             session = self._settle_on(self._broker or dramatiq.get_broker()).lookups()
             message_id, key = _names(message_or_id)
@@ -103,9 +127,18 @@ class Fence(Middleware):
     def cancel(self, message_or_id: Message[Any] | MessageProxy | str) -> bool:
         """Stop a queued, waiting or running job for good. It fails once, with `JobCancelled`.
 
-        Returns False if the job had completed, or failed for good, which stands. For a job that has no record
-        it leaves a marker, which lasts for a week or for `record_ttl` if that is longer. Raises `StoreError`
-        if the store does not answer.
+        The call does not wait for the job to end. A running job gets `LeaseLost` within seconds, and any
+        other ends without a run when its message next arrives. For a job that has no record the call leaves a
+        marker, which lasts for a week, or for `record_ttl` if that is longer.
+
+        Parameters:
+          message_or_id: The job's message, or its message id. Cancel each job of a pipeline or group by itself.
+
+        Returns:
+          `True` if the job is cancelled. `False` if it had completed or failed for good, which stands.
+
+        Raises:
+          StoreError: The store did not answer. It is safe to call again.
         """
         with self._lock:
             session = self._settle_on(self._broker or dramatiq.get_broker()).lookups()
@@ -133,20 +166,24 @@ class Fence(Middleware):
 
     @property
     def actor_options(self) -> set[str]:
+        """The names of the options that the fence lets actors have. Dramatiq reads this."""
         return set(options.OF_ACTOR)
 
     def before_declare_actor(self, broker: Broker, actor: Actor[Any, Any]) -> None:
+        """Dramatiq's hook: refuse an actor that has a bad option."""
         try:
             options.read(actor.options, options.OF_ACTOR)
         except SettingError as error:
             raise SettingError(f"Actor {actor.actor_name!r}: {error}") from None
 
     def after_declare_actor(self, broker: Broker, actor: Actor[Any, Any]) -> None:
+        """Dramatiq's hook: take note of the broker, and of an actor that is declared in a running worker."""
         self._broker = self._broker or broker
         if self._gate:
             self._gate.watch_sends_of(actor)
 
     def before_enqueue(self, broker: Broker, message: Message[Any], delay: int) -> None:
+        """Dramatiq's hook: check a message's options, and put them in a form that can be encoded."""
         self._broker = self._broker or broker
         brokers.stamp(broker, message)
         try:
@@ -158,6 +195,7 @@ class Fence(Middleware):
             raise
 
     def before_worker_boot(self, broker: Broker, worker: Worker) -> None:
+        """Dramatiq's hook: start the fence, or else keep the worker from booting."""
         try:
             self._gate_for(broker).workers.boot(worker)
         except Exception as error:
@@ -166,14 +204,17 @@ class Fence(Middleware):
             raise SettingError(f"The fence could not start: {error}") from error
 
     def before_worker_shutdown(self, broker: Broker, worker: Worker) -> None:
+        """Dramatiq's hook: stop fetching, and start the clock of `drain_timeout`."""
         if self._gate:
             self._gate.workers.begin_shutdown(worker)
 
     def after_worker_shutdown(self, broker: Broker, worker: Worker) -> None:
+        """Dramatiq's hook: stop the fence, once the process's last worker has stopped."""
         if self._gate:
             self._gate.workers.end_shutdown(worker)
 
     def before_process_message(self, broker: Broker, message: MessageProxy) -> None:
+        """Dramatiq's hook: log an error if the fence was added too late to guard jobs."""
         if not (self._gate or self._warned):
             self._warned = True
             logger.error(

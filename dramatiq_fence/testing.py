@@ -89,13 +89,22 @@ class _InlineBatcher:
 
 
 class Harness:
-    """Runs a StubBroker's jobs under its Fence, in the calling thread. Use it in a `with` block.
+    """Runs a `StubBroker`'s jobs under its `Fence`, in the calling thread, and stages faults.
 
-    Each method sends a message, and returns when it and all that follows from it have ended. Delays and
-    TTLs take no time. The records are in memory, whatever store the Fence has, and last for the block.
+        with Harness(broker) as harness:
+            harness.crash(pay.message("order-7"), after_step="charge")
 
-    A fault strikes once: after the step or the send with a name, or after the nth checkpoint or commit of
-    `attempt.transaction`, counted from 1.
+    Each method sends a message, and returns when that job and all that follows from it have ended. Delays and
+    TTLs take no time. The records are in memory, whatever store the fence has, and last for the block.
+
+    A fault strikes once, at one point. If the job never comes to that point, the method raises
+    `AssertionError`. A job that fails raises nothing: look in `broker.dead_letters`.
+
+    Parameters:
+      broker: A `StubBroker` that has a `Fence` and no running worker. By default the global broker.
+
+    Attributes:
+      events: Every `Event` so far.
     """
 
     def __init__(self, broker: Broker | None = None) -> None:
@@ -103,7 +112,6 @@ class Harness:
         fences = [each for each in self._broker.middleware if isinstance(each, Fence)]
         if ("dramatiq", "StubBroker") not in lineage(self._broker) or not fences:
             raise ValueError("Harness needs a StubBroker that has a Fence.")
-        #: Every event so far.
         self.events: list[Event] = []
         self._fence = fences[0]
         self._now = 0.0
@@ -114,10 +122,11 @@ class Harness:
 
     @property
     def event_names(self) -> list[str]:
+        """The names of `events`, in order."""
         return [event.name for event in self.events]
 
     def run(self, message: Message[Any] | None = None) -> None:
-        """With no fault. Without a message, it runs what is on the broker already."""
+        """Send the message and run its job, with no fault. Without a message, run what is on the broker."""
         if self._chain is None:
             raise RuntimeError("Use the Harness in a `with` block.")
         if message is not None:
@@ -125,7 +134,7 @@ class Harness:
         self._drain()
 
     def deliver_twice(self, message: Message[Any]) -> None:
-        """The broker delivers the message again after its job has ended."""
+        """Run the message's job, and have the broker deliver the message again after the job has ended."""
         self.run(message)
         self._redeliver(message)
 
@@ -138,10 +147,10 @@ class Harness:
         after_checkpoint: int | None = None,
         after_commit: int | None = None,
     ) -> None:
-        """The lease is lost in the first run, at its start or after a step.
+        """Have the job's first run lose its lease, by default at its start.
 
-        LeaseLost is raised at the next `check()` or step, or else as the actor returns, unless it is the
-        last attempt.
+        The run gets `LeaseLost` at its next `check()` or step, or else as the actor returns, and the job runs
+        again. A last attempt goes on, unless it has a concurrency key. The arguments are those of `crash`.
         """
         point = _point("start", after_step, after_send, after_checkpoint, after_commit)
         self._stage(message, _Fault(message, self._lapse, point))
@@ -155,7 +164,18 @@ class Harness:
         after_checkpoint: int | None = None,
         after_commit: int | None = None,
     ) -> None:
-        """The worker dies in the first run: after a step, or else just before the completion is recorded."""
+        """Have the worker die in the job's first run, by default just before the completion is recorded.
+
+        The job is rescued, and the broker redelivers it too. Unlike a real crash, this one runs the actor's
+        `finally` blocks.
+
+        Parameters:
+          message: The job to send, such as `actor.message(...)`.
+          after_step: Strike once the step with this name has been recorded.
+          after_send: Strike after the `attempt.send` with this name.
+          after_checkpoint: Strike after this many checkpoints.
+          after_commit: Strike after this many commits of `attempt.transaction`.
+        """
         point = _point("end", after_step, after_send, after_checkpoint, after_commit)
         self._stage(message, _Fault(message, self._die, point))
 
@@ -168,10 +188,10 @@ class Harness:
         after_checkpoint: int | None = None,
         after_commit: int | None = None,
     ) -> None:
-        """The worker is told to stop in the first run, and the job's `drain_timeout` passes.
+        """Tell the worker to stop in the job's first run, and let the job's `drain_timeout` pass.
 
-        The run is handed over after a step, or else as the actor returns. A job with no `drain_timeout` goes
-        on to its end, and so does a last attempt.
+        The run is handed over, by default as the actor returns. A job with no `drain_timeout` goes on to its
+        end, and so does a last attempt. The arguments are those of `crash`.
         """
         point = _point("end", after_step, after_send, after_checkpoint, after_commit)
         self._stage(message, _Fault(message, self._stop_worker, point))

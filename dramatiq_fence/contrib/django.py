@@ -15,14 +15,16 @@ _last_written: dict[tuple[int, str], datetime] = {}
 
 
 class AdminMiddleware(middleware.AdminMiddleware):  # type: ignore[misc]
-    """Marks a task as enqueued only if that overwrites nothing that a worker has written since the send.
+    """Keeps django-dramatiq's `Task` rows right. List it in `MIDDLEWARE` in place of that package's own.
 
+    It marks a task as enqueued only if that overwrites nothing that a worker has written since the send.
     A second send leaves a running, done or skipped task alone too. The fence drops that copy unseen, so
     nothing would ever take the task out of "enqueued" again.
     """
 
     def before_enqueue(self, broker: Broker, message: Message[Any], delay: int | None) -> None:
         # Settings may import this module, and models cannot be loaded until they have been read.
+        """Dramatiq's hook: note when the task was last written, if it is one that will run."""
         from django_dramatiq.models import DATABASE_LABEL, Task
 
         send = threading.get_ident(), message.message_id
@@ -33,6 +35,7 @@ class AdminMiddleware(middleware.AdminMiddleware):  # type: ignore[misc]
             _last_written[send] = written
 
     def after_enqueue(self, broker: Broker, message: Message[Any], delay: int | None) -> None:
+        """Dramatiq's hook: create the task, or mark it as enqueued if no worker has written it since."""
         from django_dramatiq.models import DATABASE_LABEL, Task
 
         tasks = Task.tasks.using(DATABASE_LABEL)

@@ -41,10 +41,14 @@ class _Metrics(NamedTuple):
 
 
 class PrometheusListener:
-    """Counts every event, times lease renewals and gauges waiting jobs, for Dramatiq's exporter.
+    """A listener that counts every event, times lease renewals and gauges waiting jobs.
+
+        broker.add_middleware(Fence(listeners=[PrometheusListener()]))
+
+    The exporter of Dramatiq's `Prometheus` middleware serves the metrics. It needs the `prometheus` extra.
 
     Parameters:
-      registry: That of a single-process exporter of your own, to use in place of Dramatiq's.
+      registry: The registry of a single-process exporter of your own, to use in place of Dramatiq's.
     """
 
     def __init__(self, *, registry: CollectorRegistry | None = None) -> None:
@@ -57,13 +61,16 @@ class PrometheusListener:
         self._lock = threading.Lock()
 
     def __call__(self, event: Event) -> None:
+        """Count an event. The fence calls this."""
         reason = event.reason if event.reason in REASONS.get(event.name, ()) else ""
         self._declared().events.labels(event.name, reason).inc()
 
     def observe_renewal(self, milliseconds: float) -> None:
+        """Note how long a successful lease renewal took. The fence calls this."""
         self._declared().renewals.observe(milliseconds)
 
     def observe_waiters(self, jobs: int) -> None:
+        """Note how many jobs wait for concurrency keys in the whole fleet. The fence calls this."""
         self._declared().waiters.set(jobs)
 
     def _declared(self) -> _Metrics:

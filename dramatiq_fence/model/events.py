@@ -41,20 +41,28 @@ LISTENER_FAILED = "A listener raised an exception, which is ignored."
 
 @dataclass(frozen=True, kw_only=True)
 class Event:
-    """A decision of the fence. A field that does not apply is None."""
+    """A decision of the fence, as each listener gets it. A field that does not apply is `None`.
+
+    Attributes:
+      name: What happened, such as `job_rescued`. docs/events.md lists the names and their reasons.
+      message_id: The id of the job's message.
+      actor_name: The name of the job's actor.
+      state: The state of the job's record, as in `Record`.
+      token: The token of the job's latest run.
+      stalls: How many of the job's runs were lost or interrupted.
+      source: Where a record was read: `store` or `journal`.
+      reason: A short, stable word for why.
+      detail: A sentence for people. Its wording may change.
+    """
 
     name: str
     message_id: str | None = None
     actor_name: str | None = None
-    #: The record's state, token and stalls.
     state: str | None = None
     token: int | None = None
     stalls: int | None = None
-    #: Where a record was read: store or journal.
     source: str | None = None
-    #: A short, stable word for why.
     reason: str | None = None
-    #: A sentence for people. Its wording may change.
     detail: str | None = None
 
 

@@ -169,20 +169,31 @@ def decode(data: bytes) -> Entry | Pointer | None:
 
 @dataclass(frozen=True, kw_only=True)
 class Record:
-    """What the fence knows of a job."""
+    """What the store knows of a job, as `Fence.record` returns it.
+
+    Attributes:
+      message_id: The id of the job's message.
+      actor_name: The name of the job's actor.
+      state: `running`, `interrupted`, `waiting` (handed over, snoozed, or behind an idempotency key or a
+        concurrency key), `completed`, `failed`, `stopped` (skipped, cancelled, refused, or ended by a
+        `throws` exception) or `stalled` (its last attempt was lost).
+      settled: Whether the job's follow-ups are done: its stored result, callbacks, next pipeline step or retry.
+      dead_lettered: Whether the job's message went to the dead-letter queue.
+      attempt: The number of Dramatiq's retries before the latest run.
+      token: The `Attempt.token` of the latest run.
+      stalls: How many of the job's runs were lost or interrupted.
+      result: What the actor returned, or `None` if that was not kept. A settled record keeps a result only if
+        it takes at most 1 KiB or the job has an idempotency key.
+      error: The exception's type and text, or `None`.
+    """
 
     message_id: str
     actor_name: str
-    #: running, interrupted, waiting, completed, failed, stopped or stalled.
     state: str
-    #: Whether its follow-ups are done.
     settled: bool
     dead_lettered: bool
-    #: The number of retries before its latest run.
     attempt: int
     token: int
     stalls: int
-    #: None also if the result was not kept.
     result: Any = field(repr=False)
-    #: The exception's type and text.
     error: str | None = field(repr=False)

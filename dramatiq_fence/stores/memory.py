@@ -15,7 +15,11 @@ from .base import ABSENT, ANY, EXPIRED_LEASE_MEMORY, LeaseRow, Row, Session, Sto
 
 
 class MemoryStore(Store):
-    """Keeps records until the process ends. `clock` returns seconds."""
+    """A store for tests, which keeps records until the process ends. It is the default with a `StubBroker`.
+
+    Parameters:
+      clock: Returns the time in seconds, by which records and leases expire.
+    """
 
     location = "memory://"
 

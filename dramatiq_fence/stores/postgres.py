@@ -26,9 +26,12 @@ _LARGEST_BATCH = 64 * 2**20
 
 
 class PostgresStore(Store):
-    """Keeps records in the tables of one schema, given a URL or a `psycopg_pool.ConnectionPool`.
+    """A store in PostgreSQL, which `Attempt.transaction` requires. It needs the `postgres` extra.
 
-    Only a pool's settings are used. Actors may hold all of its connections while they wait for the store.
+    Parameters:
+      url_or_pool: A URL such as `postgresql://user@host/database`, or a `psycopg_pool.ConnectionPool`. Only a
+        pool's settings are used, so actors may hold all of its connections while they wait for the store.
+      schema: The schema for the fence's tables. The first worker creates it.
     """
 
     def __init__(self, url_or_pool: str | Pool, *, schema: str = "dramatiq_fence") -> None:

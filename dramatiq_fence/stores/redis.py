@@ -60,9 +60,11 @@ SWAP, PUT_STEP, LEASE, HOLDERS = map(_Script.load, ("swap", "put_step", "lease",
 
 
 class RedisStore(Store):
-    """Keeps records on the server that a URL or a client names.
+    """A store in Redis or Valkey, also through Sentinel or on a Cluster. It needs the `redis` extra.
 
-    Only a client's settings are used. The store opens connections of its own, which have timeouts.
+    Parameters:
+      url_or_client: A URL such as `redis://host:6379/0`, or a redis-py client. Only a client's settings are
+        used: the store opens connections of its own, which have timeouts.
     """
 
     def __init__(self, url_or_client: str | Redis | RedisCluster) -> None:
@@ -80,6 +82,7 @@ class RedisStore(Store):
 
     @classmethod
     def from_recipe(cls, recipe: Any) -> Store:
+        """Make the store that `recipe` described, in another process."""
         store = cls.__new__(cls)
         store._use(Server(**recipe))
         return store

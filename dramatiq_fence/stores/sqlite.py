@@ -102,7 +102,11 @@ def path_in_url(rest: str) -> str:
 
 
 class SQLiteStore(Store):
-    """Keeps records in the file at `path`, which has to be on a local disk."""
+    """A store in one file, for workers that all run on one host.
+
+    Parameters:
+      path: The file, which has to be on a local disk. The first worker creates it and its folder.
+    """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         if os.fspath(path) in ("", ":memory:"):
