@@ -33,6 +33,7 @@ def forecast(found: Found, settings: Settings) -> Report:
     if entry is None:
         return {}
     job = Job(found.key, entry.message_id, entry.actor, entry.created, entry.digest, entry.attempt)
+    job = job._replace(redrives=entry.redrives)
     jobs = {"redelivered": job._replace(redelivered=True), "sent_again": job}
     if entry.retrying:
         jobs["retry"] = job._replace(attempt=job.attempt + 1)

@@ -32,8 +32,6 @@ from .forecast import decide
 from .reports import Found, kept_message
 from .selection import Filters
 
-#: On a failed job's message: how often `retry` has given the job its retries anew.
-REDRIVES = "fence_redrives"
 #: What the message has from its last way through the broker. DEFERRALS hides it from other middleware.
 OF_THE_COPY = (identity.DEFERRALS, identity.WAKES, identity.FALLBACK, "redis_message_id", "eta")
 OF_RETRIES = ("retries", "traceback", "requeue_timestamp")
@@ -59,18 +57,13 @@ def check(found: Found) -> Entry:
     return entry
 
 
-def _redrives(message: Message[Any]) -> int:
-    count = message.options.get(REDRIVES)
-    return count if isinstance(count, int) else 0
-
-
 def _copy_to_send(app: App, entry: Entry, letter: Message[Any]) -> Message[Any]:
     message = identity.with_nonce(letter).copy(queue_name=q_name(letter.queue_name))
     anew = entry.state is not State.STALLED
     for option in OF_THE_COPY + OF_RETRIES * anew:
         message.options.pop(option, None)
     if anew:
-        message.options[REDRIVES] = _redrives(letter) + 1
+        message.options[identity.REDRIVES] = identity.redrives_of(letter) + 1
     rows.mark_as_letter(app.site.broker, message)
     return message
 
@@ -133,7 +126,9 @@ def retry_one(app: App, session: Session, found: Found) -> int:
     sent = send(app, session, found, letters.message_of(app, found))
 
     def is_spent(letter: Message[Any]) -> bool:
-        is_older = identity.job_key(letter) == found.key and _redrives(letter) < _redrives(sent)
+        is_older = identity.job_key(letter) == found.key and identity.redrives_of(
+            letter
+        ) < identity.redrives_of(sent)
         return is_older and letters.is_letter_of(app, entry, letter)
 
     if entry.state is State.STALLED:
@@ -219,7 +214,7 @@ class Redrive:
             self.counts["sent"] += 1
             if entry.state is not State.STALLED:
                 self._queues.add(sent.queue_name)
-                self._db.execute("INSERT INTO sent VALUES (?, ?)", [key, _redrives(sent)])
+                self._db.execute("INSERT INTO sent VALUES (?, ?)", [key, identity.redrives_of(sent)])
 
     def _remove_letters(self) -> None:
         queues = {
@@ -238,7 +233,7 @@ class Redrive:
         key = identity.job_key(letter)
         [redrives] = self._db.execute("SELECT max(redrives) FROM sent WHERE key = ?", [key]).fetchone()
         # A letter with our own count is that of a job which has failed again already.
-        replaced = _redrives(letter) < (redrives or 0)
+        replaced = identity.redrives_of(letter) < (redrives or 0)
         if not (replaced or self._tidies(letter.actor_name)):
             return False
         entry = reports.read(self._session, key).seen.entry

@@ -29,6 +29,8 @@ SENDING = "fence_sending"
 WAKES = "fence_wakes"
 #: On the copy with which a job that waits for a slot comes back by itself: the token of that wait.
 FALLBACK = "fence_fallback"
+#: How often the `retry` command has given the job its retries anew.
+REDRIVES = "fence_redrives"
 
 GROUP = "group_completion_uuid"
 WORKFLOW = "workflow_completion_callbacks"
@@ -66,6 +68,7 @@ class Job(NamedTuple):
     wakes: int = 0
     #: The FALLBACK option, or 0.
     fallback: int = 0
+    redrives: int = 0
 
 
 def random_hex(length: int) -> str:
@@ -143,6 +146,11 @@ def attempt_of(message: Message[Any]) -> int:
     return retries if isinstance(retries, int) else 0
 
 
+def redrives_of(message: Message[Any]) -> int:
+    count = message.options.get(REDRIVES)
+    return count if isinstance(count, int) else 0
+
+
 def describe(message: Message[Any], redelivered: bool = False, copy_id: str = "") -> Job:
     """Call it before any hook has seen the message: they change it in place."""
     try:
@@ -172,6 +180,7 @@ def describe(message: Message[Any], redelivered: bool = False, copy_id: str = ""
         woken_run=woken_run,
         wakes=wakes,
         fallback=fallback if isinstance(fallback := message.options.get(FALLBACK), int) else 0,
+        redrives=redrives_of(message),
     )
 
 

@@ -103,6 +103,8 @@ class Entry(NamedTuple):
     ticket: int = 0
     #: The token of the wait whose fallback copy still counts. Those of its earlier waits are dropped.
     fallback: int = 0
+    #: How often its retries have been given anew. `attempt` counts from the latest time.
+    redrives: int = 0
 
     body: bytes = b""
     result: bytes = b""

@@ -116,6 +116,8 @@ def _decide(
             return Decision(Action.DEFER, rejected=reason)
         return Decision(Action.RUN, _start(job, policy, me)._replace(token=entry.token + 1), reason)
 
+    if job.redrives < entry.redrives and not entry.dead_letters:
+        return Decision(Action.ACK)  # A late copy from before the re-drive would pass for a later attempt.
     if entry.dead_letters and not (entry.retrying and job.attempt > entry.attempt):
         if is_resend(entry, job):
             return Decision(Action.RUN, _restart(entry, job, policy, me, stalls=0), "failed")
@@ -242,6 +244,7 @@ def _start(job: Job, policy: Policy, me: Claimant, stalls: int = 0, forgiven: in
         record_ttl=policy.record_ttl,
         concurrency_pointer=policy.concurrency_pointer,
         fallback=job.fallback,
+        redrives=job.redrives,
         body=job.body,
     )
 
@@ -484,6 +487,7 @@ def settle(
         forgiven=entry.forgiven if retrying else 0,
         long_snooze=entry.long_snooze,
         fallback=entry.fallback,
+        redrives=entry.redrives if retrying else 0,
         dead_letters=() if dead_letter is None else (dead_letter,),
     )
 

@@ -307,3 +307,17 @@ def test_a_job_that_came_back_by_itself_to_its_concurrency_key_and_failed_is_sen
     fleet.notes.wait("start", count=2)
     sent = reports.kept_message(records.find(fleet.store(), message.message_id)[1].entry)
     assert sent.options.keys().isdisjoint(marks)
+
+
+def test_a_late_copy_of_an_attempt_before_the_retry_does_not_use_up_the_new_retries(fleet, cli):
+    fleet.worker()
+    slow = {"max_retries": 3, "min_backoff": 600_000, "max_backoff": 600_000}
+    message = fleet.send("a", FAIL, retries=3, **slow)
+    fleet.drain()
+    [late] = fleet.dead_letters()
+    cli("retry", message.message_id)
+    wait_until(lambda: (record := fleet.fence.record(message)).token == 2 and record.settled)
+
+    fleet.broker.enqueue(late)
+    wait_until(lambda: fleet.events("job_already_completed") or fleet.notes.count("start") > 2)
+    assert (fleet.notes.count("start"), fleet.fence.record(message).attempt) == (2, 0)

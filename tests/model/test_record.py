@@ -90,9 +90,9 @@ GOLDEN = {
         b'1["c","charge",1700000000000,"0123456789ab",2]\n17\n1700000000100+250?',
     ),
     "with a concurrency key": (
-        HELD._replace(ended=20, concurrency_pointer="c.1", ticket=21, fallback=1),
+        HELD._replace(ended=20, concurrency_pointer="c.1", ticket=21, fallback=1, redrives=3),
         b'1["r","charge",1700000000000,"0123456789ab",2,"",0,0,[],"","","L","R","H",60000,"w:1",'
-        b'17,false,false,"O",["S"],5000,null,false,false,false,false,[],0,false,0,0,20,"c.1",21,1]',
+        b'17,false,false,"O",["S"],5000,null,false,false,false,false,[],0,false,0,0,20,"c.1",21,1,3]',
     ),
     "pointer from an id": (
         Pointer(ID),
