@@ -132,7 +132,7 @@ class Fence(Middleware):
         marker, which lasts for a week, or for `record_ttl` if that is longer.
 
         Parameters:
-          message_or_id: The job's message, or its message id. Cancel each job of a pipeline or group by itself.
+          message_or_id: The job's message, or its id. Cancel each job of a pipeline or group by itself.
 
         Returns:
           `True` if the job is cancelled. `False` if it had completed or failed for good, which stands.

@@ -179,7 +179,7 @@ class Record:
       state: `running`, `interrupted`, `waiting` (handed over, snoozed, or behind an idempotency key or a
         concurrency key), `completed`, `failed`, `stopped` (skipped, cancelled, refused, or ended by a
         `throws` exception) or `stalled` (its last attempt was lost).
-      settled: Whether the job's follow-ups are done: its stored result, callbacks, next pipeline step or retry.
+      settled: Whether the job's follow-ups are done: stored result, callbacks, next pipeline step or retry.
       dead_lettered: Whether the job's message went to the dead-letter queue.
       attempt: The number of Dramatiq's retries before the latest run.
       token: The `Attempt.token` of the latest run.
