@@ -34,12 +34,15 @@ class Copy(NamedTuple):
     job: tuple[object, ...]
     attempt: int
     nonce: object
+    #: Which sleep it ends. A sleeping job takes no other copy, and a spent fallback copy is dropped.
+    ends: tuple[object, ...]
 
     @classmethod
     def of(cls, message: Message[Any]) -> Copy:
         options = message.options
         job = (identity.job_key(message), message.actor_name, message.message_timestamp, options.get(LETTER))
-        return cls(job, identity.attempt_of(message), options.get(identity.NONCE))
+        ends = (options.get(identity.WAKES), options.get(identity.FALLBACK))
+        return cls(job, identity.attempt_of(message), options.get(identity.NONCE), ends)
 
     @classmethod
     def in_row(cls, row: Row) -> Copy | None:
@@ -124,12 +127,14 @@ class Rows:
             skips_it = getattr(self._broker, "queue_control", False)
             return not (skips_it and identity.DEFERRALS in message.options)
         old, new = Copy.in_row(row), Copy.of(message)
-        if sender and (old == sender.copy or old in sender.written):
+        # The copy with which a delivery puts its job back must not replace the retry that it has sent.
+        is_put_back = identity.DEFERRALS in message.options
+        if sender and (old == sender.copy or (old in sender.written and not is_put_back)):
             return True
+        if old is None or old.job != new.job:
+            return False
         # Not an earlier attempt either: that copy may be on its way to finish a failure's follow-ups.
-        return (
-            old is not None and old.job == new.job and (old.attempt == new.attempt or row.state == "rejected")
-        )
+        return (old.attempt, old.ends) == (new.attempt, new.ends) or row.state == "rejected"
 
 
 def to_spare(message: Message[Any], spare_id: str) -> Message[Any]:

@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
-from dramatiq import Actor, MessageProxy
+from dramatiq import Actor, Message, MessageProxy
 from dramatiq.middleware import Interrupt
 
 from ..compat import brokers, fetched
@@ -17,7 +17,7 @@ from ..compat.consumers import Consumers
 from ..compat.threads import Spawn, family, in_thread
 from ..delivery import concurrency, sleeping
 from ..delivery.admission import Admission
-from ..delivery.delivery import Delivery
+from ..delivery.delivery import CURRENT, Delivery
 from ..delivery.follow_ups import WAIT_FOR_UNKNOWN, FollowUps
 from ..delivery.installation import Installation
 from ..delivery.phases import CutShort, Phase
@@ -96,7 +96,7 @@ class Chain:
 
         lease = self.lease = new_lease(ttl)
         lease.owner |= fetched.name_of(installation.broker)
-        sender = self._sender = Sender(partial(consumers.rows.enqueue, plain.enqueue, None), retry_pause(ttl))
+        sender = self._sender = Sender(self._enqueue_copy, retry_pause(ttl))
         lines = Lines(self.batcher, clock)
         slots = self._slots = Slots(lines, ledger, lease, sender, installation.broker, announce.waiting)
         watchdog = self.watchdog = Watchdog(lease, slots, announce, spawn)
@@ -142,6 +142,12 @@ class Chain:
             delivery, self._sender, self._record_check.settle, self.waits, self._wait_for_unknown
         )
         return delivery
+
+    def _enqueue_copy(self, copy: Message[Any], delay: int | None) -> Message[Any]:
+        """On a broker with one row per id, a delivery's copy may take the row that it was fetched from."""
+        delivery = CURRENT.get()
+        sender = delivery.message if delivery else None
+        return self._consumers.rows.enqueue(self._plain.enqueue, sender, copy, delay=delay)
 
     def _without_slot(self, stage: Callable[[Delivery], Phase]) -> Callable[[Delivery], Phase]:
         """Make a stage that comes after the actor free the slot at the job's concurrency key first."""

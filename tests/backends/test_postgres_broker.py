@@ -8,7 +8,7 @@ import pytest
 
 from dramatiq_fence.compat import rows
 from tests.support import preloaded
-from tests.support.fleet import QUICK, ROOT
+from tests.support.fleet import QUICK, ROOT, TTL
 from tests.support.notes import wait_until
 
 from .postgres_brokers import PACKAGES, Queue
@@ -291,3 +291,35 @@ def test_a_stopping_worker_gives_back_what_it_has_prefetched(fleet, queue):
     other = fleet.worker()
     assert fleet.notes.wait("end", "prefetched")["pid"] == other.pid
     assert stopping.running
+
+
+def queue_up(fleet, name, *scripts):
+    message = fleet.send(name, *scripts, concurrency_key="tenant")
+    fleet.wait_event("job_deferred", reason="concurrency-key", message_id=message.message_id)
+    return message
+
+
+def test_waiters_at_a_concurrency_key_each_run_once_and_in_turn(fleet, queue):
+    fleet.worker()
+    fleet.send("holder", [["gate", "go"]], concurrency_key="tenant")
+    fleet.notes.wait("start", "holder")
+    completes = queue_up(fleet, "completes")
+    queue_up(fleet, "is retried", [FAIL], [])
+    queue_up(fleet, "is declined", [DECLINE])
+    fleet.notes.open_gate("go")
+    fleet.notes.wait("on_success", count=3)
+    queue.drain()
+    started = [note["job"] for note in fleet.notes.of("start")]
+    assert started[:3] == ["holder", "completes", "is retried"]
+    assert sorted(started[3:]) == ["is declined", "is retried"]
+    assert fleet.result(completes).startswith("completes by")
+    assert [letter.args[0] for letter in queue.letters()] == ["is declined"]
+
+
+def test_a_waiters_spent_fallback_copy_does_not_take_the_row_of_its_snooze(fleet, queue):
+    fleet.worker()
+    fleet.send("holder", [["gate", "go"]], concurrency_key="tenant")
+    fleet.notes.wait("start", "holder")
+    queue_up(fleet, "waiter", [["snooze", TTL + 1000]], [])
+    fleet.notes.open_gate("go")
+    fleet.notes.wait("on_success", "waiter")

@@ -260,3 +260,18 @@ def test_a_worker_without_a_store_refuses_to_boot(make_site):
     worker = make_site().fleet.worker()
     assert not worker.running
     assert "needs a store with a RabbitmqBroker" in worker.log
+
+
+def test_waiters_at_a_concurrency_key_each_run_once_and_in_turn(make_site, redis_url):
+    site = make_site(fence={"store": redis_url})
+    site.fleet.worker()
+    site.fleet.send("holder", GATE, concurrency_key="tenant")
+    site.notes.wait("start", "holder")
+    for name, script in {"completes": [], "is declined": [["raise", "declined"]], "last": []}.items():
+        message = site.fleet.send(name, script, concurrency_key="tenant")
+        site.fleet.wait_event("job_deferred", reason="concurrency-key", message_id=message.message_id)
+    site.notes.open_gate("go")
+    site.notes.wait("on_success", "last")
+    site.notes.wait("on_failure", "is declined")
+    assert [note["job"] for note in site.notes.of("start")] == ["holder", "completes", "is declined", "last"]
+    assert site.take("default.XQ")[1].args[0] == "is declined"

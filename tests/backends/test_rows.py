@@ -112,8 +112,9 @@ def test_a_closed_consumer_leaves_no_lock_in_the_pool(broker, queue, consume):
         lambda message: message.copy(options={"retries": 1}),
         lambda message: identity.with_identity(message, "its next run"),
         lambda message: message.copy(options={rows.LETTER: "resent"}),
+        lambda message: message.copy(options={identity.WAKES: ["run", 1]}),
     ],
-    ids=["retry", "sent by itself", "resend"],
+    ids=["retry", "sent by itself", "resend", "the end of a snooze"],
 )
 def test_a_copy_gets_a_spare_row_beside_a_later_message(broker, keeper, queue, consume, later):
     message = job()
@@ -129,6 +130,14 @@ def test_a_copy_gets_a_spare_row_beside_a_later_message(broker, keeper, queue, c
     resent = fetch(consumer)
     assert (resent.message_id, resent.actor_name) == (message.message_id, "job")
     assert not brokers.describe(resent).redelivered
+
+
+def test_a_delivery_that_puts_its_job_back_leaves_the_retry_that_it_has_sent(broker, keeper, queue, consume):
+    message = broker.enqueue(job())
+    fetched = fetch(consume())
+    for copy in (message.copy(options={"retries": 1}), identity.copy_of_ours(message, {})):
+        keeper.enqueue(broker.enqueue, fetched, identity.with_nonce(copy))
+    assert sorted(map(identity.attempt_of, queue.waiting())) == [0, 1]
 
 
 def test_writers_that_race_for_a_missing_row_all_keep_their_message(broker, keeper, queue):

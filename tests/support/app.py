@@ -113,6 +113,8 @@ def declare_actors(broker, notes):
             raise {"declined": Declined, "skip": SkipMessage}.get(args[0], RuntimeError)(args[0])
         elif verb == "again":
             broker.enqueue(CurrentMessage.get_current_message(), delay=args[0])
+        elif verb == "snooze":
+            current_attempt().snooze(args[0])
         elif verb == "check":
             current_attempt().check()
         elif verb == "fork":
