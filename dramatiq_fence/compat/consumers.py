@@ -137,7 +137,8 @@ class _Consumer(Consumer):
                 return None
         message = next(self.inner)
         if message is not None and message.options.get("eta") is None:
-            if data:
+            # Dramatiq makes up a missing id or time, and would make up others for a copy of these bytes.
+            if data and b'"message_id"' in data and b'"message_timestamp"' in data:
                 vars(message)[brokers.AS_FETCHED] = data
             if self._consumers.owner.passes_on(message):
                 _reach(self.inner.ack, message)

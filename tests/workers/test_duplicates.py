@@ -1,5 +1,6 @@
 """A message that is delivered more than once, to CLI workers on a real Redis."""
 
+import json
 import time
 
 import dramatiq
@@ -164,3 +165,15 @@ def test_a_job_that_skipped_itself_is_not_run_again(fleet):
     fleet.wait_event("job_already_completed", state="stopped")
     assert fleet.notes.count("start") == 1
     assert fleet.result(message) is None
+
+
+@pytest.mark.parametrize("missing", ["message_id", "message_timestamp"])
+def test_a_copy_is_the_same_job_if_its_sender_left_a_field_to_dramatiq(make_fleet, missing):
+    fleet = make_fleet(fence={"clock_tolerance": 0})
+    for name in ("first", "prefetched"):
+        fields = fleet.message(name, [["sleep", 0.01], ["snooze", 1]], [], redis_message_id=name).asdict()
+        del fields[missing]
+        fleet.broker.do_enqueue("default", name, json.dumps(fields))
+    fleet.worker()
+    fleet.notes.wait("on_success", count=2)
+    assert sorted(note["token"] for note in fleet.notes.of("start")) == [1, 1, 2, 2]
