@@ -143,7 +143,7 @@ class Delivery:
     @property
     def is_dead_letter(self) -> bool:
         """Whether its message goes to the dead-letter queue. A cancelled job fails without a letter."""
-        return self.message.failed and not rules.ended_by_cancel(self.held.entry)
+        return self.message.failed and not rules.is_cancelled(self.held.entry)
 
     def as_delivered(self) -> Message[Any]:
         """The message before any hook or actor changed it, unless it is too large to have been kept."""

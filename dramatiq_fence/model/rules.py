@@ -159,6 +159,8 @@ def _decide(
 
 def is_spent_fallback(entry: Entry, job: Job) -> bool:
     """Whether this is the fallback copy of a wait that another copy has ended, and so answers for the job."""
+    if entry.lease and not entry.concurrency_pointer:
+        return False  # Version 0.1 has rewritten the record, and its copies keep the mark.
     return 0 < job.fallback < entry.token and job.fallback != entry.fallback
 
 
@@ -451,7 +453,9 @@ def finish(entry: Entry, done: Entry) -> Entry | None:
 def send_on(entry: Entry, run: str, done: Entry) -> Entry | None:
     """Record an outcome or a hand-over from the journal. A run that went on without the store has settled."""
     if not done.lease or done.wakes:
-        return done if entry.holder == run else None
+        if entry.holder != run:
+            return None
+        return (is_cancelled(entry) and cancel(done)) or done
     if done.state is State.WAITING:
         return hand_over(entry, run) if entry.state is State.RUNNING else None
     return finish(entry, done) if entry.state in (State.RUNNING, State.STALLED) else None
@@ -467,6 +471,8 @@ def settle(
     """The follow-ups are done. `dead_letter`: the nonce of the copy that is about to be dead-lettered."""
     if entry.holder != delivery:
         return None
+    if is_cancelled(entry):
+        dead_letter = None  # Also if the cancel came after the last failure: a letter could be sent again.
     keep_result = entry.idempotency_pointer or len(entry.result) <= MAX_SETTLED_RESULT
     lasting: Any = entry[:_LASTING]
     result = entry.result if keep_result else NOT_KEPT
@@ -487,7 +493,7 @@ def settle(
         forgiven=entry.forgiven if retrying else 0,
         long_snooze=entry.long_snooze,
         fallback=entry.fallback,
-        redrives=entry.redrives if retrying else 0,
+        redrives=entry.redrives,
         dead_letters=() if dead_letter is None else (dead_letter,),
     )
 

@@ -527,3 +527,17 @@ def test_a_commit_in_doubt_waits_for_the_store_even_if_jobs_run_without_it(
         shop.run(body, through=proxy.url(shop.url))
     assert (proxy.lost_replies, bool(refusals)) == (1, True)
     assert (len(shop.runs), shop.orders, shop.children) == (1, ["order"], [("receipt",)])
+
+
+@among(["django proxy", "AsyncSession"])
+@pytest.mark.parametrize("final", [True, False], ids=["final", "a chunk"])
+def test_a_cancelled_jobs_transaction_commits_nothing(shop, final):
+    async def body(run, orm):
+        async with run.transaction(orm.db, final=final):
+            await orm.add("order")
+            await run.send("receipt", shop.child.message("receipt"))
+            assert shop.fence.cancel(shop.enqueued.of("job")[0])
+
+    shop.run(body)
+    assert (shop.orders, shop.children, shop.successes, len(shop.runs)) == ([], [], [], 1)
+    assert shop.errors == ["JobCancelled: job was cancelled"]

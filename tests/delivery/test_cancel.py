@@ -154,6 +154,19 @@ def test_a_job_that_has_ended_stays_as_it_is(then):
     assert app.fence.record(message) == before
 
 
+def test_a_job_that_is_cancelled_as_its_last_failure_is_told_leaves_no_letter_to_revive_it():
+    app, verdicts = Gated(options={"max_retries": 0}), []
+    app.then["job"] = lambda: 1 / 0
+    app.open()
+    message = app.send("job")
+    app.enqueued.after = lambda _: verdicts or verdicts.append(app.fence.cancel(message))
+    work_off(app.broker)
+    assert (verdicts, app.broker.dead_letters) == ([True], [])
+    app.from_outside(message)
+    work_off(app.broker)
+    assert (app.started, len(app.errors)) == (["job"], 1)
+
+
 @pytest.mark.parametrize("given", [None, "", ["id"]])
 def test_what_names_no_job_is_refused(given):
     with pytest.raises(TypeError, match="message id"):

@@ -457,3 +457,16 @@ def test_second_send_of_an_idempotency_key_goes_by_the_first(owner, same_argumen
 )
 def test_idempotency_key_that_no_other_job_has_is_taken(pointer, owner):
     assert rules.judge_key(pointer, owner, JOB, "k.1") is KeyVerdict.TAKE
+
+
+def test_a_late_copy_from_before_a_redrive_passes_for_no_retry():
+    failed = rules.cancel(FAILED._replace(redrives=1))
+    for entry in (failed, rules.settle(failed, "first", dead_letter="")):
+        assert decide(entry, RETRY).action is Action.ACK
+
+
+@table("done", retrying=RETRYING, snoozed=rules.snooze(RUNNING, "first", wakes=5000, outlive=0))
+def test_a_cancel_outlasts_a_run_that_went_on_without_the_store(done):
+    entry = rules.send_on(rules.cancel(RUNNING), "first", done)
+    comes_next = RETRY if done.retrying else COPY._replace(woken_run="first", wakes=5000)
+    assert decide(entry, comes_next).action is Action.CANCEL

@@ -32,3 +32,10 @@ def test_a_late_call_does_not_end_a_snooze():
     asleep = rules.snooze(rules.begin(CLAIMED, "first", 7, now=10), "first", wakes=5000, outlive=0)
     assert decide(asleep, CALL).action is Action.ACK
     assert decide(asleep, CALL._replace(wakes=5000)).action is Action.RUN
+
+
+def test_a_fallback_copy_counts_again_once_version_0_1_has_rewritten_the_record():
+    # Its rescuer drops the fields that it does not know, and sends the stored body with its marks.
+    running = rules.begin(decide(IN_LINE, FALLBACK).entry, "second", 7, now=10)
+    rescued = running._replace(queued=True, concurrency_pointer="", ticket=0, fallback=0)
+    assert decide(rescued, FALLBACK, SECOND._replace(id="third")).action is Action.RUN

@@ -249,7 +249,7 @@ class History:
         for message_id, job in self.jobs.items():
             buried = any(letter.message_id == message_id for letter in dead_letters)
             entry = job.entry
-            cancelled = job.cancelled_at is not None and entry and entry.state is State.STOPPED
+            cancelled = job.cancelled_at is not None and entry and not entry.lease
             ended = job.completed_by or buried or cancelled
             self.require(ended, NOT_LOST, job, "is neither completed nor a dead letter")
             if entry and entry.state is State.FAILED:
