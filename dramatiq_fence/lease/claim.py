@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import threading
 import time
 from collections.abc import Callable
 from functools import partial
 
+from ..compat.locks import Mutex
 from ..ledger.batcher import TICK, GaveUp, KeepWaiting
 from ..ledger.records import Ledger, Seen
 from ..ledger.waiting import WaitPolicy
@@ -51,7 +51,7 @@ class Claim:
         self.ledger = ledger
         self.lease = lease
         self.waits = waits
-        self._lock = threading.Lock()
+        self._lock = Mutex()
 
     @property
     def lost(self) -> bool:
@@ -165,9 +165,11 @@ class Claim:
         if self.lost or self.guard.hit or not self.covered:
             raise self.guard.interrupt()
 
-    def refresh(self, keep_waiting: KeepWaiting) -> None:
+    def refresh(self, keep_waiting: KeepWaiting) -> bool:
+        """Read the record anew. False if what was read has given way to other news."""
         before = self.seen
-        self.note(self.ledger.read(self.key, keep_waiting), unless_since=before)
+        self.note(seen := self.ledger.read(self.key, keep_waiting), unless_since=before)
+        return self.seen is seen
 
     def adopt(self, keep_waiting: KeepWaiting) -> None:
         def rule(entry: Entry) -> Entry | None:

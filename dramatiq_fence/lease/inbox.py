@@ -35,8 +35,8 @@ class Inbox:
             if (lease := claim.entry.lease) not in versions:
                 versions[lease] = self._ledger.read(inbox_key(lease), keep_waiting).version
             heard[claim] = versions[lease]
-            if heard[claim] not in (ABSENT, self._heard[claim]):
-                claim.refresh(keep_waiting)
+            if heard[claim] not in (ABSENT, self._heard[claim]) and not claim.refresh(keep_waiting):
+                heard[claim] = self._heard[claim]  # A write of the run's, perhaps an older one, came between.
         self._heard = heard
 
     def run(self, closed: threading.Event) -> None:

@@ -180,7 +180,9 @@ def _is_taken_back(delivery: Delivery) -> bool:
 
 
 def _outcome_without_a_run(delivery: Delivery, verdict: KeyVerdict, owner: Entry | None) -> Entry | None:
-    entry, error = delivery.held.entry._replace(idempotency_pointer="", ended=wall_clock()), delivery.refusal
+    entry, error = delivery.held.entry._replace(ended=wall_clock()), delivery.refusal
+    if verdict is not KeyVerdict.TAKE:  # The key is another job's, and not this one's to let expire.
+        entry = entry._replace(idempotency_pointer="")
     if delivery.held.is_cancelled:
         return entry._replace(state=State.STOPPED)  # The rule that records it knows the rest.
     reason, why = "bad-option", str(error)

@@ -8,6 +8,10 @@ from dramatiq.results import ResultFailure
 
 from dramatiq_fence import current_attempt
 from dramatiq_fence.lease import inbox
+from dramatiq_fence.lease.claim import Claim
+from dramatiq_fence.model import rules
+from dramatiq_fence.model.identity import pointer_key
+from dramatiq_fence.stores.memory import MemoryStore
 
 from .keyed import Gated
 from .local import drain, eventually, work_off, working
@@ -37,6 +41,33 @@ def test_a_running_job_is_interrupted_and_ends_once(is_async, max_retries):
         assert app.fence.cancel(message) is True
     assert (app.started, app.interrupted, app.children) == (["runaway"], ["runaway"], [])
     assert_ended_once(app, message)
+
+
+def test_a_cancel_is_heard_though_the_run_notes_an_older_write_as_the_record_is_read(monkeypatch):
+    note, raced = Claim.note, []
+
+    def note_after_the_run(claim, seen, written_under=None, *, unless_since=None):
+        if unless_since and rules.is_cancelled(seen.entry) and not raced:
+            raced.append(note(claim, claim.seen._replace()))
+        note(claim, seen, written_under, unless_since=unless_since)
+
+    monkeypatch.setattr(Claim, "note", note_after_the_run)
+    with running(lease_ttl=2000) as app:
+        app.fence.cancel(app.start("job"))
+        app.until_ended(1)
+    assert (len(raced), app.interrupted) == (1, ["job"])
+
+
+def test_the_idempotency_key_of_a_job_that_ends_without_a_run_is_not_stored_for_ever():
+    now, pointer = [0], pointer_key("job", "order")
+    store = MemoryStore(clock=lambda: now[0])
+    with running(store=store, options={"concurrency_key": lambda name, key: 1.5}) as app:
+        app.send("job", idempotency_key="order")
+        drain(app.broker)
+    with app.session() as session:
+        assert (app.started, bool(session.get(pointer))) == ([], True)
+        now[0] += 30 * 86_400
+        assert session.get(pointer) is None
 
 
 def test_a_step_is_interrupted_too():
