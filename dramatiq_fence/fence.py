@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import threading
 from collections.abc import Iterable
 from datetime import timedelta
 from typing import Any, Literal
@@ -14,6 +13,7 @@ from dramatiq import Actor, Broker, Message, MessageProxy, Middleware, Worker
 
 from .compat import brokers
 from .compat.actors import stop_event_loop
+from .compat.locks import Mutex
 from .delivery.installation import Installation
 from .errors import SettingError
 from .lease import renewer
@@ -102,7 +102,7 @@ class Fence(Middleware):
         self._broker: Broker | None = None
         self._site: Installation | None = None
         self._gate: Gate | None = None
-        self._lock = threading.RLock()
+        self._lock = Mutex()
         self._warned = False
 
     def record(self, message_or_id: Message[Any] | MessageProxy | str) -> Record | None:

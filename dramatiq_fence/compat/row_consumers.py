@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
 from dramatiq import Consumer, MessageProxy
 
 from ..model import identity
+from .locks import Mutex
 from .row_table import LIVE, Table, checking
 from .rows import LETTER, Copy, Fetched, Rows, to_spare
 
@@ -33,7 +32,7 @@ class _RowConsumer(Consumer):
         self._has_locks = hasattr(inner, "unlock_q")
         #: The rows that dramatiq-pg has finished with, and has not been told of again.
         self._released: deque[str] = deque()
-        self._in_use, self._next_in_line = threading.Lock(), threading.Lock()
+        self._in_use, self._next_in_line = Mutex(), Mutex()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._inner, name)
@@ -46,18 +45,10 @@ class _RowConsumer(Consumer):
     def prefetch(self, count: int) -> None:
         self._inner.prefetch = count
 
-    @contextmanager
-    def _own_connection(self) -> Iterator[None]:
-        # With one lock, the consumer's thread would take it again before a waiting thread woke.
-        with self._next_in_line:
-            self._in_use.acquire()
-        try:
-            yield
-        finally:
-            self._in_use.release()
-
     def __next__(self) -> MessageProxy | None:
-        with self._own_connection():
+        with self._next_in_line:  # With one lock, this thread would take it again before a waiting one woke.
+            pass
+        with self._in_use:
             self._announce_released()
             message: MessageProxy | None = next(self._inner)
         if message is not None:
@@ -92,7 +83,7 @@ class _RowConsumer(Consumer):
             # dramatiq-pg would queue a dead letter too, which would then pass for a resend.
             return _Cursor(partial(_only_for, self._unchanged(cursor, [each for _, each in pairs]), cursor))
 
-        with self._own_connection():
+        with self._next_in_line, self._in_use:
             with checking(check):
                 self._inner.requeue(stored)
             # The brokers expect the process to end next. Until then, nobody else could fetch these.

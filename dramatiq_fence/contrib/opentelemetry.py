@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +10,7 @@ from typing import Any, NamedTuple
 
 from dramatiq.middleware import Interrupt
 
+from ..compat.locks import Mutex
 from ..delivery.delivery import CURRENT
 from ..delivery.phases import Phase
 from ..model.events import LOGGED_LENGTH, Event, Step
@@ -46,7 +46,7 @@ class OpenTelemetryListener:
         self._tracer = trace.get_tracer(_PREFIX, tracer_provider=tracer_provider)
         self._spans = _JobSpans()
         self._registered = False
-        self._lock = threading.Lock()
+        self._lock = Mutex()
         self._register()
 
     def __call__(self, event: Event) -> None:

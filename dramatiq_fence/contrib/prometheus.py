@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-import threading
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, NamedTuple
 
+from ..compat.locks import Mutex
 from ..model.events import LEVELS, Event, logger
 
 if TYPE_CHECKING:
@@ -58,7 +58,7 @@ class PrometheusListener:
             )
         self._registry = registry
         self._metrics: _Metrics | None = None
-        self._lock = threading.Lock()
+        self._lock = Mutex()
 
     def __call__(self, event: Event) -> None:
         """Count an event. The fence calls this."""

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+from ..compat.locks import Mutex
 from ..lease.claim import Claim
 from ..ledger.batcher import GaveUp, KeepWaiting
 from ..model import labels
@@ -27,8 +27,8 @@ class Saved:
         self.values: dict[str, bytes] = {}
         self._used: set[str] = set()
         self._last_place = 0
-        self._lock = threading.Lock()
-        self._turns: dict[str, threading.Lock] = {}
+        self._lock = Mutex()
+        self._turns: dict[str, Mutex] = {}
         #: The blocks of `attempt.transaction` that are open, in any of the run's threads and tasks.
         self.open_blocks: set[object] = set()
 
@@ -73,9 +73,9 @@ class Saved:
             finally:
                 IN_STEP.reset(token)
 
-    def turn(self, label: str) -> threading.Lock:
+    def turn(self, label: str) -> Mutex:
         """Held to write a label: the write of a cancelled task goes on, and must land before the next."""
-        return self._turns.setdefault(label, threading.Lock())
+        return self._turns.setdefault(label, Mutex())
 
     def free(self, label: str) -> None:
         """Let the actor use a name again, as nothing came of it."""

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 from dramatiq.middleware import Interrupt
 
 from ..compat import interrupts
+from ..compat.locks import Mutex
 from ..errors import LeaseLost
 from ..model.ending import Ending
 
@@ -71,7 +72,7 @@ class Guard:
         self.has_key = has_key
         self.ending = Ending()
         # Leaving the actor takes the lock too, so no interrupt can be sent after a run has left.
-        self._lock = threading.Lock()
+        self._lock = Mutex()
         #: The thread of each step that is in progress.
         self._shields: list[int] = []
 

@@ -12,6 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
+from ..compat.locks import Mutex
 from ..compat.threads import Spawn
 from ..ledger.batcher import GaveUp
 from ..model.events import logger
@@ -39,7 +40,7 @@ class Watchdog:
         self._claims: dict[Claim, _Watch] = {}
         #: The deliveries here whose jobs have stalled, and whether each is a last attempt and a suspect.
         self._stalled: dict[str, tuple[bool, bool]] = {}
-        self._lock = threading.Lock()
+        self._lock = Mutex()
         self._wake = threading.Event()
         self._closed = False
         self._interval = min(lease.ttl / 20_000, 0.25)

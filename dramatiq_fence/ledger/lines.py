@@ -53,7 +53,7 @@ def _read_page(key: str, session: Session) -> tuple[Waiter, ...]:
 class _Known:
     """What this process last knew of a line. Both fields only save failed writes."""
 
-    turn: threading.Lock = field(default_factory=threading.Lock)
+    turn: threading.RLock = field(default_factory=threading.RLock)
     row: tuple[str, Line | None] = (ABSENT, None)
 
 
@@ -79,12 +79,14 @@ class Lines:
     def change(self, pointer: str, by: str, rule: Rule, keep_waiting: KeepWaiting) -> Line:
         """Apply a rule, and call whoever has room after that in the name of `by`. Returns the new line."""
         known = self._known(pointer)
-        has_turn = known.turn.acquire(timeout=TURN)
         try:
+            known.turn.acquire(timeout=TURN)
             return self._change(pointer, known, by, rule, keep_waiting)
         finally:
-            if has_turn:
+            try:  # noqa: SIM105 - an interrupt could land on the way into `suppress`.
                 known.turn.release()
+            except RuntimeError:  # It has raced the others.
+                pass
 
     def _change(self, pointer: str, known: _Known, by: str, rule: Rule, keep_waiting: KeepWaiting) -> Line:
         swap, started = partial(self._batcher.swap, keep_waiting=keep_waiting), time.monotonic()

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..compat.locks import Mutex
 from ..errors import SettingError
 from .base import ABSENT, ANY, EXPIRED_LEASE_MEMORY, LeaseRow, Row, Session, Store, Swapped, Write
 
@@ -44,7 +44,7 @@ class _Slot:
 class _MemorySession(Session):
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
-        self._lock = threading.RLock()
+        self._lock = Mutex()
         self._slots: dict[str, _Slot] = {}
         self._leases: dict[str, tuple[int, str]] = {}
 
