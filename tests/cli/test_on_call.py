@@ -1,4 +1,4 @@
-"""The tasks of docs/on-call.md, against real workers on a Redis and on a RabbitMQ broker."""
+"""The tasks of docs/how-to/on-call.md, against real workers on a Redis and on a RabbitMQ broker."""
 
 import json
 import time

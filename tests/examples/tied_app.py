@@ -1,4 +1,4 @@
-"""An actor that starts a program with `run_tied`, as it stands in docs/how-to.md."""
+"""An actor that starts a program with `run_tied`, as it stands in docs/how-to/child-processes.md."""
 
 import json
 import os
@@ -11,7 +11,7 @@ from tests.support.notes import Notes
 
 [RECIPE] = [
     block.removeprefix("python")
-    for block in (ROOT / "docs/how-to.md").read_text().split("```")
+    for block in (ROOT / "docs/how-to/child-processes.md").read_text().split("```")
     if "def run_tied" in block
 ]
 exec(RECIPE.partition("@dramatiq.actor")[0], recipe := {})

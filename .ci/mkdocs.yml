@@ -1,0 +1,85 @@
+site_name: dramatiq-fence
+docs_dir: ../docs
+site_dir: ../build/site
+# The site can then be opened from the disk, with no server.
+use_directory_urls: false
+
+theme:
+  name: readthedocs
+  highlightjs: false
+
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+hooks:
+  - mkdocs_hooks.py
+
+markdown_extensions:
+  - pymdownx.highlight: { noclasses: true }
+  - pymdownx.superfences
+
+extra_css:
+  - tables.css
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [..]
+          options:
+            heading_level: 3
+            show_root_heading: true
+            show_source: false
+            show_bases: false
+            members_order: source
+            merge_init_into_class: true
+            separate_signature: true
+            filters: ["!^_"]
+
+nav:
+  - index.md
+  - Start here:
+      - Tutorial: tutorial.md
+      - concepts.md
+      - guarantees.md
+  - How-tos:
+      - how-to/deploy.md
+      - how-to/django.md
+      - how-to/fastapi.md
+      - how-to/rollout.md
+      - how-to/testing.md
+      - how-to/payments.md
+      - how-to/llm-calls.md
+      - how-to/polling.md
+      - how-to/backfills.md
+      - how-to/one-job-per-tenant.md
+      - how-to/send-from-a-job.md
+      - how-to/child-processes.md
+      - how-to/on-call.md
+      - how-to/cancel.md
+      - how-to/upgrading.md
+  - Reference:
+      - api.md
+      - settings.md
+      - actors.md
+      - concurrency.md
+      - deploys.md
+      - events.md
+      - metrics.md
+      - tracing.md
+      - cli.md
+      - redis.md
+      - postgresql.md
+      - sqlite.md
+      - brokers.md
+      - neighbours.md
+      - formats.md
+  - Internals and evidence:
+      - how-it-works.md
+      - faults.md
+      - performance.md
+      - compare.md
