@@ -1,7 +1,7 @@
 site_name: dramatiq-fence
 docs_dir: ../docs
 site_dir: ../build/site
-# The site can then be opened from the disk, with no server.
+# The pages can then be opened from the disk. Only the search needs a web server.
 use_directory_urls: false
 
 theme:

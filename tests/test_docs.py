@@ -1,42 +1,188 @@
 """The examples in the docs run, and their links lead somewhere."""
 
+import os
 import re
+import signal
 import subprocess
 import sys
+from contextlib import ExitStack
+from urllib.parse import urlsplit
 
 import pytest
 
 from dramatiq_fence.delivery.phases import NEXT
 from dramatiq_fence.model.events import LEVELS
-from tests.support.fleet import ROOT
+from tests.support.fleet import ROOT, WorkerProcess
+from tests.support.notes import wait_until
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-# A page that shows only the line for a broker gets one. No example may reach a server.
-PREAMBLE = """
+DOCS = ROOT / "docs"
+PAGES = [*sorted(ROOT.glob("*.md")), ROOT / "examples/README.md", *sorted(DOCS.rglob("*.md"))]
+#: Each of these has a test of its own, with real servers.
+WITH_SERVERS = {"tutorial.md", "backfills.md", "django.md", "fastapi.md"}
+NO_NETWORK = """
 import socket
+
+socket.getaddrinfo = socket.socket.connect = None
+"""
+# A page that shows only the line for a broker gets one.
+PREAMBLE = f"""{NO_NETWORK}
 from dramatiq.brokers.rabbitmq import RabbitmqBroker
 from dramatiq.brokers.stub import StubBroker
 from dramatiq_fence import Fence
 
-socket.getaddrinfo = socket.socket.connect = None
 broker, __name__ = StubBroker(), "example"
 SQSBroker = lambda **settings: StubBroker()  # The real one looks for credentials as it is made.
 PostgresBroker = SQSBroker
 """
 
 
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
 def examples(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+    return blocks(page, "python")
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
-def test_the_examples_run(page, tmp_path):
-    code = PREAMBLE + "\n".join(examples(page))
-    done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+class Reader:
+    """Follows a page in an empty folder."""
+
+    def __init__(self, folder, stack):
+        self.folder, self._stack = folder, stack
+        self.environment = {**os.environ, "XDG_STATE_HOME": str(folder), "REDIS_URL": "redis://example/0"}
+
+    def save_files(self, page):
+        """Add each example to the file that its first line names."""
+        for code in examples(page):
+            path = self.folder / re.match(r"# (\S+\.py)\n", code)[1]
+            path.parent.mkdir(exist_ok=True)
+            with path.open("a") as file:
+                file.write(code)
+
+    def python(self, *arguments):
+        command = [sys.executable, *arguments]
+        done = subprocess.run(command, cwd=self.folder, env=self.environment, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    def worker(self, *modules):
+        command = [sys.executable, "-m", "dramatiq", *modules, "--processes", "1"]
+        log = self.folder / f"{len(list(self.folder.glob('*.log')))}.log"
+        worker = WorkerProcess(command, self.environment, log, 1, cwd=self.folder)
+        self._stack.callback(lambda: print(worker.log))
+        self._stack.callback(worker.kill)
+        return worker.wait_ready()
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.fixture
+def reader(tmp_path):
+    with ExitStack() as stack:
+        yield Reader(tmp_path, stack)
+
+
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if examples(page) and page.name not in WITH_SERVERS],
+    ids=lambda page: page.name,
+)
+def test_the_examples_run(page, reader):
+    code = "\n".join(examples(page))
+    if page.parent.name == "how-to" and (output := blocks(page, "text")):
+        assert [reader.python("-c", NO_NETWORK + code)] == output
+    else:
+        reader.python("-c", PREAMBLE + code)
+
+
+def test_the_backfill_touches_each_row_once(postgres_url, reader):
+    page = DOCS / "how-to/backfills.md"
+    reader.environment["DATABASE_URL"] = postgres_url
+    assert [reader.python("-c", *examples(page))] == blocks(page, "text")
+
+
+@pytest.mark.fresh_interpreters
+@pytest.mark.skipif(sys.platform != "linux", reason="proof of death needs Linux")
+def test_the_tutorials_job_outlives_a_kill_and_a_deploy_and_pays_once(redis_url, reader):
+    page = DOCS / "tutorial.md"
+    [code] = examples(page)
+    # Only the call that is cut short takes any time.
+    code = code.replace("sleep(5)", "sleep(3 * (chapter == 3 and current_attempt().token == 1))")
+    code, changes = re.subn(r'redis://[^"]+', redis_url, code)
+    assert changes == 1
+    (reader.folder / "tasks.py").write_text(code)
+
+    def printed(log):
+        return re.findall(r"^(?:run .*kill -9|chapter .*|done: .*)", log, re.MULTILINE)
+
+    before, after = map(printed, blocks(page, "text"))
+    message_id = reader.python("tasks.py").strip()
+    first = reader.worker("tasks")
+    wait_until(lambda: before[-1] in first.log)
+    os.kill(int(re.search(r"kill -9 (\d+)", first.log)[1]), signal.SIGKILL)
+    first.main.wait(30)
+    second = reader.worker("tasks")
+    wait_until(lambda: "done:" in second.log)
+    assert (printed(first.log), printed(second.log)) == (before, after)
+    assert "worker_died" in second.log and "job_rescued" in second.log
+    assert len((reader.folder / "bill.txt").read_text().splitlines()) == 5
+    story = reader.python("-m", "dramatiq_fence", "tasks", "show", message_id)
+    assert "State    completed, settled" in story and "Stalls   1" in story
+
+    reader.python("tasks.py")
+    wait_until(lambda: before[-1] in second.log)
+    second.stop()
+    assert "job_handed_over" in second.log
+    third = reader.worker("tasks")
+    wait_until(lambda: "done:" in third.log)
+    assert "asked again" not in third.log
+    assert len((reader.folder / "bill.txt").read_text().splitlines()) == 10
+
+
+@pytest.mark.fresh_interpreters
+def test_the_django_project_places_one_order(redis_url, postgres_url, reader):
+    url = urlsplit(postgres_url)
+    database = {"NAME": url.path[1:], "USER": url.username, "HOST": url.hostname, "PORT": url.port}
+    database["ENGINE"] = "django.db.backends.postgresql"
+    (reader.folder / "mysite").mkdir()
+    (reader.folder / "mysite/settings.py").write_text(
+        f"INSTALLED_APPS = []\nDATABASES = { ({'default': database}) }\n"
+    )
+    reader.save_files(DOCS / "how-to/django.md")
+    (reader.folder / "shop/__init__.py").touch()
+    reader.environment |= {
+        "REDIS_URL": redis_url,
+        "DATABASE_URL": postgres_url,
+        "DJANGO_SETTINGS_MODULE": "mysite.settings",
+    }
+    send_twice = "from shop.tasks import place_order; place_order.send('cart-7'); place_order.send('cart-7')"
+    reader.python("-m", "django", "migrate", "--run-syncdb")
+    reader.python("-m", "django", "shell", "-c", send_twice)
+    worker = reader.worker("django_dramatiq.setup", "shop.tasks")
+    wait_until(lambda: "job_already_completed" in worker.log and "receipt for" in worker.log)
+    assert worker.log.count("receipt for cart-7") == 1
+
+
+ORDER_TWICE = """
+import time, web
+
+for job in [web.order("cart-7")["job"] for _ in range(2)]:
+    while (status := web.status(job))["state"] != "completed":
+        time.sleep(0.05)
+    print(status["order"], web.cancel(job)["cancelled"])
+"""
+
+
+@pytest.mark.fresh_interpreters
+def test_the_fastapi_application_places_one_order(redis_url, postgres_url, reader):
+    pytest.importorskip("fastapi")
+    reader.save_files(DOCS / "how-to/fastapi.md")
+    url = postgres_url.replace("postgresql:", "postgresql+psycopg:")
+    reader.environment |= {"REDIS_URL": redis_url, "DATABASE_URL": url}
+    reader.python("tasks.py")
+    reader.worker("tasks")
+    assert reader.python("-c", ORDER_TWICE) == "1 False\n" * 2
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_the_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         text = (page.parent / path if path else page).read_text()
