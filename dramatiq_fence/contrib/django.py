@@ -23,8 +23,8 @@ class AdminMiddleware(middleware.AdminMiddleware):  # type: ignore[misc]
     """
 
     def before_enqueue(self, broker: Broker, message: Message[Any], delay: int | None) -> None:
-        # Settings may import this module, and models cannot be loaded until they have been read.
         """Dramatiq's hook: note when the task was last written, if it is one that will run."""
+        # Settings may import this module, and models cannot be loaded until they have been read.
         from django_dramatiq.models import DATABASE_LABEL, Task
 
         send = threading.get_ident(), message.message_id
