@@ -1,11 +1,11 @@
 """The how-to's recipe ends an actor's child process, and the child's own children, with the run."""
 
 import os
-import select
 import signal
 import subprocess
 import sys
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 
@@ -16,30 +16,36 @@ from .tied_app import run_tied
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="The recipe is for Linux.")
 
 
+def birth_of(pid):
+    """When a process began, which tells it from a later one with its pid. None if it has ended."""
+    with suppress(OSError):
+        state, *fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+        return None if state == "Z" else fields[18]
+
+
 class Program:
     """A shell and its child, which both run for a minute."""
 
     def __init__(self, folder):
         self._path = folder / "pids"
         self.script = f"sleep 60 & echo $$ $! > {self._path}; wait"
-        self.handles = []
+        self._births = {}
 
     def wait_started(self):
         pids = wait_until(lambda: self._path.exists() and self._path.read_text().split())
-        self.handles = [os.pidfd_open(int(pid)) for pid in pids]
-        assert self.living() == 2
+        self._births = {pid: birth_of(pid) for pid in map(int, pids)}
+        assert len(self.living()) == 2
 
     def living(self):
-        return len(self.handles) - len(select.select(self.handles, [], [], 0)[0])
+        return [pid for pid, birth in self._births.items() if birth and birth == birth_of(pid)]
 
 
 @pytest.fixture
 def program(tmp_path):
     yield (program := Program(tmp_path))
-    for handle in program.handles:
+    for pid in program.living():
         with suppress(ProcessLookupError):
-            signal.pidfd_send_signal(handle, signal.SIGKILL)
-        os.close(handle)
+            os.kill(pid, signal.SIGKILL)
 
 
 @pytest.fixture

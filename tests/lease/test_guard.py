@@ -27,7 +27,7 @@ def test_no_interrupt_lands_outside_the_actor_however_it_races():
 
     interval = sys.getswitchinterval()
     sys.setswitchinterval(1e-6)
-    (thread := threading.Thread(target=interrupt)).start()
+    (thread := threading.Thread(target=interrupt, daemon=True)).start()
     try:
         while min(ends.values()) < 200:
             try:
@@ -38,7 +38,7 @@ def test_no_interrupt_lands_outside_the_actor_however_it_races():
                 escaped.append(error)
     finally:
         done.set()
-        thread.join()
+        thread.join(10)
         sys.setswitchinterval(interval)
     assert not escaped
 
