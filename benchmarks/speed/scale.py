@@ -10,7 +10,7 @@ from concurrent.futures import ProcessPoolExecutor
 from dramatiq import Message
 
 from dramatiq_fence.ledger.records import entry_write
-from dramatiq_fence.model import identity, rules
+from dramatiq_fence.model import claiming, identity, rules
 from dramatiq_fence.model.record import State
 from dramatiq_fence.stores import open_store
 from dramatiq_fence.stores.base import ABSENT
@@ -29,8 +29,8 @@ BATCH = 3
 def _entries(keep):
     """A no-op job's record while it runs, with its outcome, and once it is settled."""
     job = identity.describe(Message("default", "job", (1, 0), {}, {}), copy_id=str(uuid.uuid4()))
-    me = rules.Claimant(identity.random_hex(16), identity.random_hex(16), 60_000, "host:1", 0)
-    running = rules.decide(None, job, rules.Policy(3, 20, keep, 0), me).entry
+    me = claiming.Claimant(identity.random_hex(16), identity.random_hex(16), 60_000, "host:1", 0)
+    running = claiming.decide(None, job, claiming.Policy(3, 20, keep, 0), me).entry
     completed = running._replace(state=State.COMPLETED)
     return running, completed, rules.settle(completed, me.id)
 

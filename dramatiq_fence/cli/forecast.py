@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from ..model import rules
+from ..model import claiming
+from ..model.claiming import Action, Decision
 from ..model.identity import Job
 from ..model.options import Settings
 from ..model.record import Entry, State
-from ..model.rules import Action, Decision
 from .reports import Found, Report, is_live
 
 ACTIONS = {
@@ -22,9 +22,9 @@ ACTIONS = {
 
 def decide(found: Found, job: Job, settings: Settings) -> Decision:
     # The policy shapes the next record only. Whether this run was the last attempt is stored.
-    policy = rules.Policy(settings.max_stalls, None, settings.record_ttl, settings.clock_tolerance)
-    claimant = rules.Claimant("operator", "", settings.lease_ttl, "", 0)
-    return rules.decide(found.seen.entry, job, policy, claimant, holder_gone=not is_live(found.left))
+    policy = claiming.Policy(settings.max_stalls, None, settings.record_ttl, settings.clock_tolerance)
+    claimant = claiming.Claimant("operator", "", settings.lease_ttl, "", 0)
+    return claiming.decide(found.seen.entry, job, policy, claimant, holder_gone=not is_live(found.left))
 
 
 def forecast(found: Found, settings: Settings) -> Report:
@@ -80,5 +80,5 @@ def _haste(decision: Decision, found: Found) -> str:
     entry = found.seen.entry
     if not (entry and entry.lease and not entry.queued and decision.entry and not decision.rejected):
         return ""
-    wait = rules.takeover_delay(entry, missing=found.left is None, dead_for=0, in_reach=0)
+    wait = claiming.takeover_delay(entry, missing=found.left is None, dead_for=0, in_reach=0)
     return f" A worker first gives the holder up to {wait / 1000:g} s to come back."

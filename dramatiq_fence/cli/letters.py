@@ -11,7 +11,7 @@ from typing import Any
 from dramatiq import Message
 
 from ..compat import dead_letters
-from ..model import identity, rules
+from ..model import claiming, identity
 from ..model.record import Entry
 from .app import App
 from .exits import Unavailable
@@ -28,7 +28,7 @@ def queues_of(app: App, actors: Iterable[str] = ()) -> list[str]:
 
 def is_letter_of(app: App, entry: Entry, message: Message[Any]) -> bool:
     """Whether a message with the record's key is that job's, and not another's with the same id."""
-    return not rules.mismatch(entry, identity.describe(message), app.site.settings.clock_tolerance)
+    return not claiming.mismatch(entry, identity.describe(message), app.site.settings.clock_tolerance)
 
 
 @contextmanager

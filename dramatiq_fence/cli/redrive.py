@@ -20,8 +20,8 @@ from dramatiq.common import q_name
 from ..compat import dead_letters, rows
 from ..ledger.records import entry_write
 from ..model import identity, rules
+from ..model.claiming import Action
 from ..model.record import Entry, State
-from ..model.rules import Action
 from ..stores.base import Session
 from . import letters, reports
 from .app import App

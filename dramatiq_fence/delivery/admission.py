@@ -15,9 +15,9 @@ from ..ledger.batcher import TICK, GaveUp
 from ..ledger.journal import Journal
 from ..ledger.records import NOTHING, Ledger, Seen
 from ..ledger.waiting import WaitPolicy
-from ..model import rules
+from ..model import claiming
+from ..model.claiming import Action, Decision
 from ..model.record import Entry, State
-from ..model.rules import Action, Decision
 from . import aliases
 from .delivery import Delivery
 
@@ -71,7 +71,7 @@ class Admission:
                 raise
             # A fault counts as no record. If a claim was sent it may stand, and the outcome has to follow it.
             me = self._claimant(delivery, Term("unfenced"))
-            decision = rules.decide(None, delivery.job, delivery.policy, me)
+            decision = claiming.decide(None, delivery.job, delivery.policy, me)
             assert decision.entry
             claim = new_claim(Seen(entry=decision.entry._replace(token=0)), term)
             claim.offline = claim.guard.spared = True
@@ -95,15 +95,15 @@ class Admission:
             waited += TICK / 5
         return term
 
-    def _claimant(self, delivery: Delivery, term: Term) -> rules.Claimant:
+    def _claimant(self, delivery: Delivery, term: Term) -> claiming.Claimant:
         lease = self._lease
-        return rules.Claimant(delivery.id, term.id, lease.ttl, lease.worker, wall_clock())
+        return claiming.Claimant(delivery.id, term.id, lease.ttl, lease.worker, wall_clock())
 
-    def _decide(self, delivery: Delivery, seen: Seen, me: rules.Claimant) -> Decision:
+    def _decide(self, delivery: Delivery, seen: Seen, me: claiming.Claimant) -> Decision:
         entry, job, message = seen.entry, delivery.job, delivery.message
         keep_waiting = self._waits_for(delivery).for_store
         if entry is None:
-            fresh = rules.decide(None, job, delivery.policy, me)
+            fresh = claiming.decide(None, job, delivery.policy, me)
             if not seen.unreadable:
                 return fresh
             # It may be a later release's, and running.
@@ -112,7 +112,7 @@ class Admission:
 
         if self._consumers.is_orphaned(message):
             job = job._replace(redelivered=True)
-        decide = partial(rules.decide, entry, job, delivery.policy, me)
+        decide = partial(claiming.decide, entry, job, delivery.policy, me)
         broker = delivery.installation.broker
         listed = bool(entry.dead_letters) and brokers.in_dead_letters(broker, message, entry.seen)
         decision = decide(in_dead_letters=listed)
@@ -126,5 +126,5 @@ class Admission:
             self._journal.await_sending(keep_waiting, only=job.key)
         if decision.action is not Action.RUN or not after.stalls:
             return decision
-        admitted = self._watchdog.admit(me.id, last=after.last, suspect=rules.is_suspect(after))
+        admitted = self._watchdog.admit(me.id, last=after.last, suspect=claiming.is_suspect(after))
         return decision if admitted else KEPT_APART

@@ -15,7 +15,7 @@ from ..errors import SettingError
 from ..lease.claim import Claim
 from ..lease.slots import Arrival
 from ..ledger.batcher import GaveUp, KeepWaiting
-from ..model import identity, options, rules
+from ..model import claiming, identity, options, rules
 from ..model.ending import Ending
 from ..model.events import logger
 from ..model.line import Demand
@@ -91,7 +91,7 @@ class Delivery:
         settings = installation.settings
         self.drain_timeout: float = chosen.get("drain_timeout", settings.drain_timeout)
         self.progress_timeout: float = chosen.get("progress_timeout", settings.progress_timeout)
-        self.policy = rules.Policy(
+        self.policy = claiming.Policy(
             chosen.get("max_stalls", settings.max_stalls),
             hooks.max_retries(installation.broker, actor, plain),
             chosen.get("record_ttl", settings.record_ttl),

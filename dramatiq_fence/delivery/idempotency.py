@@ -9,10 +9,10 @@ from dramatiq import Message
 
 from ..errors import SettingError
 from ..lease.claim import Claim
-from ..model import identity, options, rules
+from ..model import identity, key_rules, options
 from ..model.identity import Job
+from ..model.key_rules import KeyVerdict
 from ..model.record import Entry
-from ..model.rules import KeyVerdict
 from .delivery import Delivery
 
 
@@ -24,10 +24,10 @@ def take_key(claim: Claim, job: Job) -> tuple[KeyVerdict, Entry | None]:
             seen = ledger.read(name, wait)
             other = seen.pointer.key if seen.pointer and seen.pointer.key != job.key else ""
             owner = ledger.read(other, wait).entry if other else None
-            verdict = rules.judge_key(seen.pointer, owner, job._replace(digest=claim.entry.digest), name)
+            verdict = key_rules.judge_key(seen.pointer, owner, job._replace(digest=claim.entry.digest), name)
             if owner and verdict is not KeyVerdict.TAKE:
                 return verdict, owner._replace(message_id=owner.message_id or other)
-            if ledger.point(name, seen, rules.key_pointer(job, claim.entry), None, wait):
+            if ledger.point(name, seen, key_rules.key_pointer(job, claim.entry), None, wait):
                 break
     return KeyVerdict.TAKE, None
 
@@ -39,7 +39,7 @@ def expire_key(claim: Claim, job: Job, after: int) -> None:
         with claim.waits.if_the_store_answers():
             seen = ledger.read(name, wait)
             if seen.pointer is None or seen.pointer.key == job.key:
-                ledger.point(name, seen, rules.key_pointer(job, claim.entry), after, wait)
+                ledger.point(name, seen, key_rules.key_pointer(job, claim.entry), after, wait)
 
 
 def without_held_key(delivery: Delivery, message: Message[Any]) -> Message[Any]:

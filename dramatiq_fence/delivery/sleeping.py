@@ -12,7 +12,7 @@ from functools import partial
 from ..compat import brokers
 from ..lease.lease import wall_clock
 from ..lease.sender import Sender
-from ..model import identity, line, rules
+from ..model import claiming, identity, line, rules
 from . import aliases, idempotency
 from .delivery import Delivery
 from .phases import Phase
@@ -60,7 +60,7 @@ def _send_delayed(sender: Sender, delivery: Delivery, delay: int, marks: dict[st
         {**marks, identity.WAKES: [claim.id, wakes]},
         delay=brokers.next_hop(installation.broker, delay),
     )
-    outlive = delay + rules.OVERDUE_TTLS * installation.settings.lease_ttl
+    outlive = delay + claiming.OVERDUE_TTLS * installation.settings.lease_ttl
     if not (claim.offline or claim.lost):
         aliases.extend(delivery, outlive)
         idempotency.expire_key(claim, delivery.job, outlive)

@@ -39,7 +39,7 @@ from ..ledger.journal import Journal
 from ..ledger.lines import Lines
 from ..ledger.records import Ledger
 from ..ledger.waiting import WaitPolicy
-from ..model import identity, rules
+from ..model import claiming, identity
 from ..model.ending import Ending
 from ..model.events import Outage, logger
 from .lease_renewal import LeaseRenewal
@@ -253,7 +253,7 @@ class Chain:
         except GaveUp:
             self._store_is_slow = True
             return False
-        if not (entry and entry.dead_letters and rules.is_resend(entry, job)):
+        if not (entry and entry.dead_letters and claiming.is_resend(entry, job)):
             return False
         self._plain.enqueue(message.copy(options={identity.DEFERRALS: 0}))
         return True

@@ -17,11 +17,12 @@ from ..lease.lease import wall_clock
 from ..lease.slots import Slots
 from ..ledger.batcher import TICK, GaveUp
 from ..ledger.journal import Journal
-from ..model import outcome, rules
+from ..model import claiming, outcome, rules
+from ..model.claiming import Action
 from ..model.ending import Ending
 from ..model.events import logger
+from ..model.key_rules import KeyVerdict
 from ..model.record import FINISHED, Entry, State
-from ..model.rules import Action, KeyVerdict
 from ..stores.base import VERSION_LENGTH
 
 RUN_AGAIN = "To run it again, send a new message, or this one with a new message_id."
@@ -57,7 +58,7 @@ class RecordCheck:
             reason = "kept-apart" if decision is KEPT_APART else rejected or "held"
             delivery.emit("job_deferred", found, reason=reason, level=level)
             return Phase.RETURNING
-        if action is Action.ACK and found and rules.is_spent_fallback(found, delivery.job):
+        if action is Action.ACK and found and claiming.is_spent_fallback(found, delivery.job):
             return Phase.DROPPED
         if action is Action.ACK and found and found.wakes:
             if not found.ticket:
@@ -158,7 +159,9 @@ class RecordCheck:
         # The record has to be there when the dead letter is resent, or the retry arrives.
         outlive = brokers.dead_letter_ttl(installation.broker) if dead else 0
         overdue = (
-            0 if retry_delay is None else retry_delay + rules.OVERDUE_TTLS * installation.settings.lease_ttl
+            0
+            if retry_delay is None
+            else retry_delay + claiming.OVERDUE_TTLS * installation.settings.lease_ttl
         )
         outlive = max(outlive, overdue)
         if not (claim.offline or claim.lost):

@@ -1,26 +1,19 @@
-"""Every rule about a job, as pure functions from a record to the next. docs/how-it-works.md has the table.
+"""How a claimed record changes until it is settled, as pure functions from a record to the next.
 
 A function that returns None writes nothing.
 """
 
 from __future__ import annotations
 
-from enum import Enum, auto
-from typing import Any, NamedTuple
+from typing import Any
 
-from .identity import Job
 from .line import WEEK
 from .outcome import NOT_KEPT
-from .record import FINISHED, Entry, PastRun, Pointer, State
+from .record import FINISHED, Entry, PastRun, State
 
-DIGEST_LENGTH = 12
 MAX_SETTLED_RESULT = 1024
 #: How many past runs, and how many ids of copies, a record remembers.
 MEMORY = 20
-#: How many of a job's lost runs can be forgiven for their progress.
-MAX_FORGIVEN = 100
-#: A retry or a snoozed job that has not begun this many lease TTLs after it was due may have been lost.
-OVERDUE_TTLS = 10
 STALLED_TEXT = "job stalled more than allowable limit"
 STALLED_ERROR = {
     "module": "dramatiq_fence.errors",
@@ -36,252 +29,8 @@ MARKER_TTL = WEEK
 _LASTING = Entry._fields.index("lease")
 
 
-class Policy(NamedTuple):
-    max_stalls: int
-    #: None where Retries does not go by this number.
-    max_retries: int | None
-    record_ttl: int
-    clock_tolerance: int
-    #: The key of the pointer for the job's idempotency key, if it has one.
-    idempotency_pointer: str = ""
-    #: The key of the line at its concurrency key, if it has one.
-    concurrency_pointer: str = ""
-
-
-class Claimant(NamedTuple):
-    #: Random, and new for each delivery.
-    id: str
-    lease: str
-    ttl: int
-    worker: str
-    now: int
-
-
-class Action(Enum):
-    RUN = auto()
-    #: Enqueue a delayed copy, then ack.
-    DEFER = auto()
-    #: Send the recorded outcome through the follow-ups.
-    RESUME_FOLLOW_UPS = auto()
-    #: Fail with JobStalled.
-    CONDEMN = auto()
-    #: Fail with JobCancelled.
-    CANCEL = auto()
-    ACK = auto()
-    #: Nack, so that the dead-letter queue has a copy, and do nothing else.
-    DEAD_LETTER = auto()
-
-
-class Decision(NamedTuple):
-    action: Action
-    entry: Entry | None = None
-    #: Why the record that was found does not count.
-    rejected: str = ""
-
-
-def decide(
-    entry: Entry | None,
-    job: Job,
-    policy: Policy,
-    me: Claimant,
-    *,
-    holder_gone: bool = False,
-    in_dead_letters: bool = False,
-) -> Decision:
-    """What to do with a delivery. `holder_gone`: `takeover_delay` has run out."""
-    if not job.copy_id:
-        # Without the broker's id, a delivery still knows its own claim.
-        job = job._replace(copy_id=me.id + job.sending)
-    if entry is None:
-        return Decision(Action.RUN, _start(job, policy, me))
-    if is_marker(entry):
-        start = _start(job, policy, me)._replace(long_snooze=MARKER_TTL)
-        return Decision(Action.CANCEL, _cancelled(start, me.now))
-    decision = _decide(entry, job, policy, me, holder_gone, in_dead_letters)
-    goes_on = decision.action in (Action.RUN, Action.CONDEMN) and decision.rejected in ("", "other-attempt")
-    if goes_on and decision.entry and is_cancelled(entry):
-        return Decision(Action.CANCEL, _cancelled(decision.entry, me.now))
-    return decision
-
-
-def _decide(
-    entry: Entry, job: Job, policy: Policy, me: Claimant, holder_gone: bool, in_dead_letters: bool
-) -> Decision:
-    if entry.holder == me.id:
-        # Our own claim, whose reply was lost, and which a rescuer has touched since.
-        action = Action.RESUME_FOLLOW_UPS if entry.state in FINISHED else Action.RUN
-        return Decision(action, _held_by(me, job, entry))
-    if reason := mismatch(entry, job, policy.clock_tolerance):
-        if entry.lease:
-            return Decision(Action.DEFER, rejected=reason)
-        return Decision(Action.RUN, _start(job, policy, me)._replace(token=entry.token + 1), reason)
-
-    if job.redrives < entry.redrives and not entry.dead_letters:
-        return Decision(Action.ACK)  # A late copy from before the re-drive would pass for a later attempt.
-    if entry.dead_letters and not (entry.retrying and job.attempt > entry.attempt):
-        if is_resend(entry, job):
-            return Decision(Action.RUN, _restart(entry, job, policy, me, stalls=0), "failed")
-        if in_dead_letters or is_spent_fallback(entry, job):
-            return Decision(Action.ACK)
-        listed = entry._replace(
-            dead_letters=_with(entry.dead_letters, job.nonce), seen=_with(entry.seen, job.copy_id)
-        )
-        return Decision(Action.DEAD_LETTER, listed)
-    if (entry.state is State.FAILED or entry.retrying) and job.attempt > entry.attempt:
-        if entry.lease and (entry.body or not holder_gone):
-            # Once the retry has the record, nobody can do the rest of the failure's follow-ups.
-            return Decision(Action.DEFER)
-        return Decision(Action.RUN, _restart(entry, job, policy, me, entry.stalls), "other-attempt")
-    if not entry.lease or job.attempt < entry.attempt or is_spent_fallback(entry, job):
-        return Decision(Action.ACK)
-
-    if entry.wakes:
-        # The copy that wakes the job is on the broker, so no other is needed unless that one is lost.
-        wakes_it = job.woken_run == entry.run and (job.wakes or entry.ticket)  # A late call ends no snooze.
-        if not wakes_it and me.now < entry.wakes + OVERDUE_TTLS * entry.ttl:
-            return Decision(Action.ACK)
-        return Decision(Action.RUN, _resume(entry, job, policy, me))
-    if not (holder_gone or entry.queued):
-        return Decision(Action.DEFER)
-    if entry.state in FINISHED:
-        return Decision(Action.RESUME_FOLLOW_UPS, _held_by(me, job, entry))
-    if entry.state is not State.WAITING:
-        limit = _limit_reached(entry, policy)
-        forgiven = entry.progressed and not entry.last and entry.forgiven < MAX_FORGIVEN
-        story = _story(entry, "interrupted" if entry.state is State.INTERRUPTED else "lost")
-        entry = entry._replace(story=story, stalls=entry.stalls + 1, forgiven=entry.forgiven + forgiven)
-        if entry.last:
-            error = {**STALLED_ERROR, "text": f"{STALLED_TEXT}: {limit}"}
-            condemned = entry._replace(state=State.STALLED, error=error, marked_failed=True, ended=me.now)
-            return Decision(Action.CONDEMN, _held_by(me, job, _without_slot(condemned)))
-    return Decision(Action.RUN, _resume(entry, job, policy, me)._replace(origin=entry.origin))
-
-
-def is_spent_fallback(entry: Entry, job: Job) -> bool:
-    """Whether this is the fallback copy of a wait that another copy has ended, and so answers for the job."""
-    if entry.lease and not entry.concurrency_pointer:
-        return False  # Version 0.1 has rewritten the record, and its copies keep the mark.
-    return 0 < job.fallback < entry.token and job.fallback != entry.fallback
-
-
-def _limit_reached(entry: Entry, policy: Policy) -> str:
-    """Which limit made a run its job's last attempt, if it was that."""
-    if policy.max_retries is None or entry.stalls - entry.forgiven >= policy.max_stalls:
-        return f"max_stalls={policy.max_stalls}"
-    return f"max_retries={policy.max_retries}"
-
-
-def is_suspect(entry: Entry) -> bool:
-    """Whether the job's last two runs both stalled. One crash is far more often a host than a poison job."""
-    return entry.stalls > 1 and sum(run.end in ("lost", "interrupted") for run in entry.story[-2:]) == 2
-
-
-def mismatch(entry: Entry, job: Job, clock_tolerance: int) -> str:
-    """Why the record is another job's, or "" if it is this one's."""
-    if job.derived or (entry.created == job.created and entry.actor == job.actor):
-        return ""
-    if entry.actor != job.actor or entry.digest not in _digests(job, job.digest):
-        return "id-mismatch"
-    return "older-than-job" if abs(job.created - entry.created) > clock_tolerance else ""
-
-
-def _digests(job: Job, digest: str) -> list[str]:
-    """Each stored digest that stands for the same arguments as `digest`. The last is that of version 0.1.
-
-    `digest` may be the record's, and a retry's own arguments may have been changed since that was made.
-    """
-    known = [each[:DIGEST_LENGTH] for each in job.digests]
-    return known if digest[:DIGEST_LENGTH] in known else [digest[:DIGEST_LENGTH]]
-
-
-def is_resend(entry: Entry, job: Job) -> bool:
-    """Whether somebody sent a dead-lettered job again: not the broker, and not we."""
-    if job.copy_id in entry.seen:
-        return False
-    # RabbitMQ flags a message that was only prefetched too. So the flag counts unless the sending is known to
-    # be new. A record that an earlier release wrote last knows of no sendings.
-    knows_sendings = len(job.sending) > 1 and "@" in "".join(entry.seen[-1:])
-    if job.redelivered and not (knows_sendings and not any(id.endswith(job.sending) for id in entry.seen)):
-        return False
-    before_delay, was_delayed, _ = job.nonce.partition(".")
-    if was_delayed and any(nonce.rpartition(".")[2] == before_delay for nonce in entry.dead_letters):
-        return True
-    return not job.nonce or job.nonce in entry.dead_letters
-
-
-def takeover_delay(entry: Entry, *, missing: bool, dead_for: float, in_reach: float) -> float:
-    """Milliseconds until a record may be taken from a lease that has been dead for `dead_for`.
-
-    The holder may be alive. After an outage that hit everybody it gets a TTL to report. If the store's clock
-    jumped it finds out at its next renewal. If the lease is missing, it may trust it for a whole TTL yet.
-    """
-    if entry.last and entry.state is State.RUNNING:
-        return max(entry.ttl - dead_for, 2 * entry.ttl - in_reach)
-    return max(entry.ttl * (1 if missing else 0.4) - dead_for, entry.ttl - in_reach)
-
-
-def _start(job: Job, policy: Policy, me: Claimant, stalls: int = 0, forgiven: int = 0) -> Entry:
-    counted = stalls - forgiven
-    out_of_retries = policy.max_retries is not None and job.attempt + counted >= policy.max_retries
-    return Entry(
-        State.WAITING if policy.concurrency_pointer else State.RUNNING,
-        job.actor,
-        job.created,
-        job.digest[:DIGEST_LENGTH],
-        token=1,
-        message_id="" if job.message_id == job.key else job.message_id,
-        attempt=job.attempt,
-        stalls=stalls,
-        idempotency_pointer=policy.idempotency_pointer,
-        lease=me.lease,
-        run=me.id,
-        holder=me.id,
-        ttl=me.ttl,
-        worker=me.worker,
-        started=me.now,
-        last=counted >= policy.max_stalls or out_of_retries,
-        forgiven=forgiven,
-        origin=job.copy_id,
-        seen=(job.copy_id,),
-        record_ttl=policy.record_ttl,
-        concurrency_pointer=policy.concurrency_pointer,
-        fallback=job.fallback,
-        redrives=job.redrives,
-        body=job.body,
-    )
-
-
-def _restart(entry: Entry, job: Job, policy: Policy, me: Claimant, stalls: int) -> Entry:
-    return _start(job, policy, me, stalls, min(entry.forgiven, stalls))._replace(
-        # A retry carries the arguments as the last run left them. The job is still known by the first ones.
-        created=entry.created,
-        digest=entry.digest,
-        idempotency_pointer=entry.idempotency_pointer or policy.idempotency_pointer,
-        token=entry.token + 1,
-        story=entry.story,
-        steps=entry.steps,
-        long_snooze=entry.long_snooze,
-        seen=_with(entry.seen, job.copy_id),
-    )
-
-
-def _resume(entry: Entry, job: Job, policy: Policy, me: Claimant) -> Entry:
-    """The next run of the same attempt, which keeps its place at its concurrency key."""
-    ticket = entry.ticket if entry.concurrency_pointer == policy.concurrency_pointer else 0
-    return _restart(entry, job, policy, me, entry.stalls)._replace(ticket=ticket)
-
-
-def _held_by(me: Claimant, job: Job, entry: Entry) -> Entry:
-    seen = _with(entry.seen, job.copy_id)
-    return entry._replace(holder=me.id, lease=me.lease, ttl=me.ttl, queued=False, seen=seen)
-
-
-def _with(items: tuple[str, ...], item: str) -> tuple[str, ...]:
-    # The first stays: it is the sender's own copy, the one that has no nonce.
-    return items if item in items else (*items[:1], *items[1:][2 - MEMORY :], item)
-
-
-def _story(entry: Entry, end: str) -> tuple[PastRun, ...]:
+def story_with(entry: Entry, end: str) -> tuple[PastRun, ...]:
+    """The record's past runs, and its latest with this end."""
     earlier = tuple(run for run in entry.story[1 - MEMORY :] if run.token != entry.token)
     return (*earlier, PastRun(entry.token, entry.attempt, entry.worker, entry.started, end))
 
@@ -305,10 +54,10 @@ def rescue(entry: Entry, lease: str, ttl: int) -> Entry:
 
 def release(entry: Entry) -> Entry:
     """Let any copy claim the job of a dead holder at once."""
-    return (entry if entry.state in FINISHED else _without_slot(entry))._replace(queued=True)
+    return (entry if entry.state in FINISHED else without_slot(entry))._replace(queued=True)
 
 
-def _without_slot(entry: Entry) -> Entry:
+def without_slot(entry: Entry) -> Entry:
     """Supersede a run whose slot goes to another job, so that it can no longer record, commit or go on."""
     return entry._replace(run="", holder="") if entry.concurrency_pointer else entry
 
@@ -371,7 +120,8 @@ def is_marker(entry: Entry) -> bool:
     return not entry.actor and is_cancelled(entry)
 
 
-def _cancelled(entry: Entry, now: int) -> Entry:
+def as_cancelled(entry: Entry, now: int) -> Entry:
+    """The record with a cancel as its outcome."""
     return entry._replace(
         state=State.STOPPED, error=CANCELLED_ERROR, marked_failed=True, skipped=False, result=b"", ended=now
     )
@@ -388,7 +138,7 @@ def hand_over(entry: Entry, delivery: str) -> Entry | None:
     """Give up a run for its worker's shutdown. The next run follows as if this one had never begun."""
     waiting = give_up(entry, delivery, State.WAITING)
     if waiting and entry.state is State.RUNNING:
-        return waiting._replace(story=_story(entry, "handed over"))
+        return waiting._replace(story=story_with(entry, "handed over"))
     return waiting
 
 
@@ -435,7 +185,7 @@ def finish(entry: Entry, done: Entry) -> Entry | None:
             return None
         return entry._replace(result=done.result or entry.result) if done.state is entry.state else entry
     if is_cancelled(entry):  # The cancel came first, and its caller has been told so.
-        done = _cancelled(done, done.ended)
+        done = as_cancelled(done, done.ended)
     incident = entry.story or done.state is not State.COMPLETED
     return entry._replace(
         state=done.state,
@@ -446,7 +196,7 @@ def finish(entry: Entry, done: Entry) -> Entry | None:
         marked_failed=done.marked_failed,
         result=done.result,
         ended=done.ended,
-        story=_story(entry, done.state.label) if incident else (),
+        story=story_with(entry, done.state.label) if incident else (),
     )
 
 
@@ -496,32 +246,3 @@ def settle(
         redrives=entry.redrives,
         dead_letters=() if dead_letter is None else (dead_letter,),
     )
-
-
-class KeyVerdict(Enum):
-    TAKE = auto()
-    WAIT = auto()
-    REUSE = auto()
-    CONFLICT = auto()
-
-
-def key_pointer(job: Job, entry: Entry) -> Pointer:
-    """The pointer from an idempotency key to this job, with the digest that version 0.1 compares."""
-    return Pointer(job.key, _digests(job, entry.digest)[-1])
-
-
-def judge_key(pointer: Pointer | None, owner: Entry | None, job: Job, pointer_key: str) -> KeyVerdict:
-    """What a send does about its idempotency key. `owner` is the record that the key's pointer leads to."""
-    if pointer is None or pointer.key == job.key or owner is None or owner.idempotency_pointer != pointer_key:
-        return KeyVerdict.TAKE
-    completed = owner.state is State.COMPLETED and not owner.dead_letters
-    if not (completed or owner.lease or owner.retrying):
-        return KeyVerdict.TAKE
-    if is_cancelled(owner) and owner.state is not State.RUNNING:
-        return KeyVerdict.TAKE
-    ours = _digests(job, job.digest)
-    # Where arguments have two digests, the pointer may have the one and the owner's record the other.
-    if not (pointer.digest[:DIGEST_LENGTH] in ours or (job.digests and owner.digest in ours)):
-        return KeyVerdict.CONFLICT
-    # An unsettled completion may still get its result: the job's own transaction records it early.
-    return KeyVerdict.REUSE if completed and not owner.lease else KeyVerdict.WAIT

@@ -12,7 +12,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
-from . import rules
+from . import claiming
 from .record import Entry
 
 KEY = "w.watch"
@@ -79,7 +79,7 @@ class Sighting(NamedTuple):
         the row to last. They are never mixed: a store that has gone back to a snapshot makes every lease look
         long dead, and only the fleet's clocks start again then.
         """
-        delay = partial(rules.takeover_delay, entry, missing=absence.missing)
+        delay = partial(claiming.takeover_delay, entry, missing=absence.missing)
         dead_for = max(0, min(self.now - absence.since, self.in_reach))
         return min(
             delay(dead_for=dead_for, in_reach=self.in_reach),

@@ -9,7 +9,7 @@ from dramatiq_fence.lease.lease import Lease
 from dramatiq_fence.lease.watchdog import Watchdog
 from dramatiq_fence.ledger.batcher import Batcher
 from dramatiq_fence.ledger.records import NOTHING, Ledger, Seen
-from dramatiq_fence.model import rules
+from dramatiq_fence.model import claiming, rules
 from dramatiq_fence.model.events import Outage
 from dramatiq_fence.model.identity import Job
 from dramatiq_fence.model.record import State
@@ -44,9 +44,9 @@ class Process:
         return call
 
     def claim(self, max_stalls=3):
-        me = rules.Claimant("me", self.lease.term.id, TTL * 1000, "", 0)
-        entry = rules.decide(
-            None, Job("key", "id", "job", 0, ""), rules.Policy(max_stalls, None, 1, 1), me
+        me = claiming.Claimant("me", self.lease.term.id, TTL * 1000, "", 0)
+        entry = claiming.decide(
+            None, Job("key", "id", "job", 0, ""), claiming.Policy(max_stalls, None, 1, 1), me
         ).entry
         _, seen = self.ledger.update("key", NOTHING, lambda _: entry, bool)
         claim = Claim(self.ledger, self.lease, None, "key", "me", seen, self.lease.term)

@@ -14,7 +14,7 @@ import pytest
 from dramatiq import Encoder, JSONEncoder, Message, PickleEncoder
 
 from dramatiq_fence import current_attempt
-from dramatiq_fence.model import identity, outcome, rules
+from dramatiq_fence.model import claiming, identity, key_rules, outcome
 from dramatiq_fence.model.record import Entry, Pointer, State
 
 PRICE = Decimal("9.99")
@@ -140,30 +140,32 @@ def test_arguments_with_only_one_encoding_keep_their_digest(pickled):
 
 def test_what_version_0_1_stored_still_matches(pickled):
     job, stored = job_of(BA), digest_in_0_1(BA)
-    assert rules.mismatch(completed(job, stored), job, 1000) == ""
+    assert claiming.mismatch(completed(job, stored), job, 1000) == ""
     # The job's own record, whose digest is the one that is judged, may be of either version too.
     for own in (job.digest[:12], stored):
         for theirs in (job.digest[:12], stored):
-            verdict = rules.judge_key(
+            verdict = key_rules.judge_key(
                 Pointer("other", theirs), completed(job, theirs), job._replace(digest=own), "k.1"
             )
-            assert verdict is rules.KeyVerdict.REUSE
+            assert verdict is key_rules.KeyVerdict.REUSE
 
 
 def test_a_pointer_suits_version_0_1_and_arguments_in_another_order(pickled):
     first = job_of(BA)
     owner = completed(first, first.digest[:12])
-    pointer = rules.key_pointer(first, owner)
+    pointer = key_rules.key_pointer(first, owner)
     assert pointer == Pointer(first.key, digest_in_0_1(BA))
-    assert rules.judge_key(pointer, owner, job_of(AB), "k.1") is rules.KeyVerdict.REUSE
+    assert key_rules.judge_key(pointer, owner, job_of(AB), "k.1") is key_rules.KeyVerdict.REUSE
 
 
 def test_a_retry_whose_arguments_were_changed_is_known_by_the_first_ones(pickled):
     retry, other = job_of(BA), job_of(AB)
-    assert rules.key_pointer(retry, completed(retry, "0" * 12)).digest == "0" * 12
+    assert key_rules.key_pointer(retry, completed(retry, "0" * 12)).digest == "0" * 12
     owner = completed(other, other.digest[:12])
-    verdict = rules.judge_key(Pointer("other", owner.digest), owner, retry._replace(digest="0" * 12), "k.1")
-    assert verdict is rules.KeyVerdict.CONFLICT
+    verdict = key_rules.judge_key(
+        Pointer("other", owner.digest), owner, retry._replace(digest="0" * 12), "k.1"
+    )
+    assert verdict is key_rules.KeyVerdict.CONFLICT
 
 
 class DecodesMessages(Decimals):

@@ -10,12 +10,12 @@ from pathlib import Path
 import pytest
 
 from dramatiq_fence.ledger.batcher import TICK, GaveUp
-from dramatiq_fence.model import identity, rules
+from dramatiq_fence.model import claiming, identity, rules
 from dramatiq_fence.model.record import State
 
 from .conftest import App
 
-ME = rules.Claimant("0" * 16, "1" * 16, 1000, "", 0)
+ME = claiming.Claimant("0" * 16, "1" * 16, 1000, "", 0)
 
 
 @pytest.fixture
@@ -29,7 +29,7 @@ def journal(harness):
 
 
 def completion(message):
-    running = rules.decide(None, identity.describe(message), rules.Policy(3, None, 1000, 0), ME).entry
+    running = claiming.decide(None, identity.describe(message), claiming.Policy(3, None, 1000, 0), ME).entry
     return running._replace(state=State.COMPLETED)
 
 

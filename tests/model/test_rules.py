@@ -2,11 +2,12 @@
 
 import pytest
 
-from dramatiq_fence.model import rules
+from dramatiq_fence.model import claiming, key_rules, rules
+from dramatiq_fence.model.claiming import Action, Claimant, Policy
 from dramatiq_fence.model.identity import Job
+from dramatiq_fence.model.key_rules import KeyVerdict
 from dramatiq_fence.model.outcome import NOT_KEPT
 from dramatiq_fence.model.record import Pointer, State
-from dramatiq_fence.model.rules import Action, Claimant, KeyVerdict, Policy
 
 JOB = Job("key", "key", "charge", created=1000, digest="a" * 32, copy_id="sent", body=b"body")
 RETRY = JOB._replace(attempt=1, nonce="retry", copy_id="retried")
@@ -18,11 +19,11 @@ ERROR = {"module": "builtins", "type": "ValueError", "text": "no", "attributes":
 
 
 def decide(entry, job=COPY, policy=POLICY, **facts):
-    return rules.decide(entry, job, policy, SECOND, **facts)
+    return claiming.decide(entry, job, policy, SECOND, **facts)
 
 
 def claimed(job=JOB, **policy):
-    return rules.decide(None, job, POLICY._replace(**policy), FIRST).entry
+    return claiming.decide(None, job, POLICY._replace(**policy), FIRST).entry
 
 
 def ended(entry, state):
@@ -125,16 +126,16 @@ def test_lost_last_attempt_is_condemned():
     ],
 )
 def test_the_report_of_a_stall_names_the_limit(limits, named):
-    after = rules.decide(claimed(**limits), COPY, POLICY._replace(**limits), SECOND, **GONE).entry
+    after = claiming.decide(claimed(**limits), COPY, POLICY._replace(**limits), SECOND, **GONE).entry
     assert after.error["text"] == f"job stalled more than allowable limit: {named}"
 
 
 def lose_runs(policy, progress):
     """The record after each of a job's runs is lost, until the job fails. `progress` says which made any."""
-    entry, records = rules.decide(None, JOB, policy, FIRST).entry, []
+    entry, records = claiming.decide(None, JOB, policy, FIRST).entry, []
     while entry.state is State.RUNNING:
         entry = rules.note_progress(entry, entry.run) if progress(entry.token) else entry
-        entry = rules.decide(entry, COPY, policy, SECOND._replace(id=f"run {entry.token}"), **GONE).entry
+        entry = claiming.decide(entry, COPY, policy, SECOND._replace(id=f"run {entry.token}"), **GONE).entry
         records.append(entry)
     return records
 
@@ -163,8 +164,8 @@ def test_forgiven_stalls_outlast_a_retry_but_not_a_resend():
 def test_a_job_is_a_suspect_after_two_stalls_in_a_row():
     once, twice, *_ = lose_runs(POLICY, lambda run: False)
     handed_over = decide(rules.hand_over(once, once.holder)).entry
-    not_in_a_row = rules.decide(handed_over, COPY, POLICY, FIRST, **GONE).entry
-    assert [rules.is_suspect(entry) for entry in (once, twice, not_in_a_row)] == [False, True, False]
+    not_in_a_row = claiming.decide(handed_over, COPY, POLICY, FIRST, **GONE).entry
+    assert [claiming.is_suspect(entry) for entry in (once, twice, not_in_a_row)] == [False, True, False]
 
 
 def test_a_hand_over_costs_no_stall_and_keeps_the_identities_of_what_the_job_sends():
@@ -199,7 +200,7 @@ def test_job_that_is_always_lost_runs_a_bounded_number_of_times(max_stalls, max_
     entry, actions = None, []
     for number in range(runs + 1):
         me = FIRST._replace(id=f"delivery-{number}")
-        action, entry, _ = rules.decide(entry, JOB._replace(attempt=attempt), policy, me, **GONE)
+        action, entry, _ = claiming.decide(entry, JOB._replace(attempt=attempt), policy, me, **GONE)
         actions.append((action, entry.last))
     assert actions == [*[(Action.RUN, False)] * (runs - 1), (Action.RUN, True), (Action.CONDEMN, True)]
 
@@ -220,7 +221,7 @@ def test_replayed_job_has_follow_ups_of_its_own():
     report=(STALLED._replace(holder="first"), Action.RESUME_FOLLOW_UPS),
 )
 def test_own_claim_whose_reply_was_lost_is_no_stall(entry, action):
-    assert rules.decide(rules.rescue(entry, "lease-3", 1000), JOB, POLICY, FIRST) == (
+    assert claiming.decide(rules.rescue(entry, "lease-3", 1000), JOB, POLICY, FIRST) == (
         action,
         entry._replace(lease="lease-1", ttl=1000),
         "",
@@ -250,7 +251,7 @@ def test_delivery_whose_own_claim_was_condemned_is_no_replay():
     job = JOB._replace(copy_id="")
     stalled = decide(claimed(job, max_retries=0), **GONE).entry
     reported = rules.settle(stalled, "second", dead_letter="copy")
-    assert rules.decide(reported, job, POLICY, FIRST).action is Action.DEAD_LETTER
+    assert claiming.decide(reported, job, POLICY, FIRST).action is Action.DEAD_LETTER
 
 
 def test_duplicate_is_not_buried_if_the_dead_letter_is_known_to_be_there():
@@ -319,7 +320,7 @@ def test_recorded_failure_is_rejected_for_a_retry_and_for_a_replay():
     by_the_holders_ttl=(RUNNING._replace(ttl=60_000), False, 0, 10**6, 24_000),
 )
 def test_takeover_waits_for_a_holder_that_may_be_alive(entry, missing, dead_for, in_reach, delay):
-    assert rules.takeover_delay(entry, missing=missing, dead_for=dead_for, in_reach=in_reach) == delay
+    assert claiming.takeover_delay(entry, missing=missing, dead_for=dead_for, in_reach=in_reach) == delay
 
 
 def test_rescuer_with_a_short_ttl_does_not_shorten_the_holders():
@@ -444,8 +445,8 @@ def test_settled_record_keeps_a_large_result_only_for_an_idempotency_key(size, s
 )
 def test_second_send_of_an_idempotency_key_goes_by_the_first(owner, same_arguments, other_arguments):
     owner = owner._replace(idempotency_pointer="k.1")
-    assert rules.judge_key(Pointer("other", JOB.digest), owner, JOB, "k.1") is same_arguments
-    assert rules.judge_key(Pointer("other", "b" * 32), owner, JOB, "k.1") is other_arguments
+    assert key_rules.judge_key(Pointer("other", JOB.digest), owner, JOB, "k.1") is same_arguments
+    assert key_rules.judge_key(Pointer("other", "b" * 32), owner, JOB, "k.1") is other_arguments
 
 
 @table(
@@ -456,7 +457,7 @@ def test_second_send_of_an_idempotency_key_goes_by_the_first(owner, same_argumen
     owners_id_was_reused=(Pointer("other", JOB.digest), RUNNING),
 )
 def test_idempotency_key_that_no_other_job_has_is_taken(pointer, owner):
-    assert rules.judge_key(pointer, owner, JOB, "k.1") is KeyVerdict.TAKE
+    assert key_rules.judge_key(pointer, owner, JOB, "k.1") is KeyVerdict.TAKE
 
 
 def test_a_late_copy_from_before_a_redrive_passes_for_no_retry():

@@ -1,19 +1,19 @@
 """The rules for the copies of a job that waits for a slot."""
 
-from dramatiq_fence.model import rules
-from dramatiq_fence.model.rules import Action
+from dramatiq_fence.model import claiming, rules
+from dramatiq_fence.model.claiming import Action
 
 from .test_rules import COPY, FIRST, JOB, POLICY, SECOND
 
 KEYED = POLICY._replace(concurrency_pointer="c.key")
-CLAIMED = rules.decide(None, JOB, KEYED, FIRST).entry
+CLAIMED = claiming.decide(None, JOB, KEYED, FIRST).entry
 IN_LINE = rules.wait(rules.take_ticket(CLAIMED, "first", 7), "first", wakes=5000, outlive=0)
 CALL = COPY._replace(woken_run="first")
 FALLBACK = COPY._replace(woken_run="first", wakes=5000, fallback=IN_LINE.token, copy_id="fallback")
 
 
 def decide(entry, job, me=SECOND):
-    return rules.decide(entry, job, KEYED, me)
+    return claiming.decide(entry, job, KEYED, me)
 
 
 def test_only_its_call_or_its_fallback_copy_ends_a_wait():

@@ -5,9 +5,9 @@ import pytest
 from dramatiq_fence.delivery.phases import Phase
 from dramatiq_fence.lease.guard import Guard
 from dramatiq_fence.links.record_check import RecordCheck
-from dramatiq_fence.model import rules
+from dramatiq_fence.model import claiming, rules
+from dramatiq_fence.model.claiming import Action, Decision
 from dramatiq_fence.model.record import State
-from dramatiq_fence.model.rules import Action, Decision
 
 pytest.importorskip("greenlet")
 
@@ -90,8 +90,9 @@ def assert_found(promises):
 
 @pytest.mark.parametrize(("name", "bug", "promises"), BUGS, ids=[bug.__name__ for _, bug, _ in BUGS])
 def test_planted_bug_is_found(monkeypatch, name, bug, promises):
-    real = getattr(rules, name)
-    monkeypatch.setattr(rules, name, lambda *args, **kwargs: bug(real, *args, **kwargs))
+    module = claiming if hasattr(claiming, name) else rules
+    real = getattr(module, name)
+    monkeypatch.setattr(module, name, lambda *args, **kwargs: bug(real, *args, **kwargs))
     assert_found(promises)
 
 
