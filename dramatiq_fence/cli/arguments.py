@@ -6,6 +6,8 @@ import re
 import time
 from datetime import datetime, timezone
 
+from click import BadParameter
+
 SECONDS = {
     **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1),
     **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60),
@@ -29,7 +31,7 @@ def moment(text: str) -> float:
     try:
         parsed = datetime.fromisoformat(iso)
     except ValueError:
-        raise ValueError(
+        raise BadParameter(
             f"{text!r} is neither an age, such as 15m, 2h or 1d, nor an ISO time, such as 2026-03-02T09:00."
         ) from None
     return parsed.replace(tzinfo=parsed.tzinfo or timezone.utc).timestamp() * 1000
@@ -39,5 +41,5 @@ def rate(text: str) -> float:
     """Jobs a second, from `20/s`, `100/min` or `20`."""
     match = re.fullmatch(rf"{NUMBER} *(?:/ *([a-z]+))?", text.strip().lower())
     if not (match and float(match[1]) and (unit := SECONDS.get(match[2] or "s"))):
-        raise ValueError(f"{text!r} is not a rate above zero, such as 20/s, 100/min or 500/h.")
+        raise BadParameter(f"{text!r} is not a rate above zero, such as 20/s, 100/min or 500/h.")
     return float(match[1]) / unit

@@ -158,11 +158,8 @@ class RecordCheck:
         dead, retry_delay = delivery.is_dead_letter, delivery.follow_ups.retry_delay
         # The record has to be there when the dead letter is resent, or the retry arrives.
         outlive = brokers.dead_letter_ttl(installation.broker) if dead else 0
-        overdue = (
-            0
-            if retry_delay is None
-            else retry_delay + claiming.OVERDUE_TTLS * installation.settings.lease_ttl
-        )
+        grace = claiming.OVERDUE_TTLS * installation.settings.lease_ttl
+        overdue = 0 if retry_delay is None else retry_delay + grace
         outlive = max(outlive, overdue)
         if not (claim.offline or claim.lost):
             aliases.extend(delivery, outlive)

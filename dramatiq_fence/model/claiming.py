@@ -1,4 +1,4 @@
-"""What a delivery does with the record that it finds, as pure functions. docs/how-it-works.md has the table."""
+"""What a delivery does with the record that it finds, as pure functions. See docs/how-it-works.md."""
 
 from __future__ import annotations
 

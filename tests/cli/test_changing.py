@@ -155,7 +155,7 @@ def test_forget_leaves_a_record_that_was_claimed_after_it_was_read(fleet):
 def dead_letter(fleet, count, script=FAIL):
     """Jobs that have failed for good, and succeed if they run again. Their worker goes on."""
     fleet.worker()
-    messages = [fleet.send(f"job {n}", script, [], max_retries=0) for n in range(count)]
+    messages = [fleet.send(f"job {n}", script, [], actor="unretried") for n in range(count)]
     fleet.drain()
     assert len(fleet.dead_letters()) == count
     return messages
@@ -164,7 +164,7 @@ def dead_letter(fleet, count, script=FAIL):
 def test_filters_change_nothing_without_consent(fleet, cli):
     dead_letter(fleet, 2)
     refusal = cli("retry", "--state", "failed", code=4).stderr
-    assert "2 jobs to retry: 2 of job." in refusal
+    assert "2 jobs to retry: 2 of unretried." in refusal
     assert "--yes" in refusal
     for answer, code, letters in (b"n\n", 4, 2), (b"y\n", 0, 0):
         keyboard, terminal = pty.openpty()
@@ -210,7 +210,7 @@ def test_ctrl_c_leaves_the_letters_of_just_the_jobs_that_were_not_sent(fleet, cl
 def test_a_slow_retry_shows_progress_and_skips_a_job_that_somebody_else_has_sent_meanwhile(fleet, cli):
     fleet.worker()
     for name in "abc":
-        last = fleet.send(name, FAIL, max_retries=0)
+        last = fleet.send(name, FAIL, actor="unretried")
         time.sleep(0.002)  # The oldest is sent first.
     fleet.drain()
     with cli.start("retry", "--state", "failed", "--rate", "24/min", "--yes") as process:
@@ -234,7 +234,7 @@ def test_a_job_that_stopped_on_purpose_is_sent_only_if_asked_for_and_one_with_re
     retrying = fleet.send("retrying", FAIL, min_backoff=600_000, max_backoff=600_000)
     wait_until(lambda: (record := fleet.fence.record(retrying)) and record.settled)
 
-    done = cli("retry", "--actor", "job", "--yes")
+    done = cli("retry", "--since", "1h", "--yes")
     assert "0 jobs to retry.\n3 more passed the filters" in done.stderr
     assert "retries left" in cli("retry", retrying.message_id, code=4).stderr
     assert "removed its dead letter" in cli("retry", declined.message_id).stdout
@@ -301,7 +301,7 @@ def test_a_job_that_came_back_by_itself_to_its_concurrency_key_and_failed_is_sen
 ):
     fleet.worker()
     marks = {identity.FALLBACK: 1, identity.DEFERRALS: 1, identity.WAKES: ["run", 1]}
-    message = fleet.send("a", FAIL, GATE, concurrency_key="k", max_retries=0, **marks)
+    message = fleet.send("a", FAIL, GATE, concurrency_key="k", actor="unretried", **marks)
     fleet.drain()
     cli("retry", message.message_id)
     fleet.notes.wait("start", count=2)

@@ -173,9 +173,12 @@ def declare_actors(broker, notes):
     # Dramatiq 1 keeps no order among fetched messages of one priority.
     actor(bare_job, actor_name="later_job", priority=1)
     actor(poison, priority=1)
+    usual = {"store_results": True, "throws": (Declined,), "min_backoff": 50, "max_backoff": 100}
+    usual |= {"on_success": "succeeded", "on_failure": "failed"}
     for fn in (job, async_job):
-        callbacks = {"on_success": "succeeded", "on_failure": "failed"}
-        actor(fn, store_results=True, throws=(Declined,), min_backoff=50, max_backoff=100, **callbacks)
+        actor(fn, **usual)
+    # Dramatiq 1.17.0 overlooks a max_retries of 0 on a message.
+    actor(job, actor_name="unretried", max_retries=0, **usual)
 
 
 def setup():
