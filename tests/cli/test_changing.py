@@ -234,7 +234,7 @@ def test_a_job_that_stopped_on_purpose_is_sent_only_if_asked_for_and_one_with_re
     retrying = fleet.send("retrying", FAIL, min_backoff=600_000, max_backoff=600_000)
     wait_until(lambda: (record := fleet.fence.record(retrying)) and record.settled)
 
-    done = cli("retry", "--since", "1h", "--yes")
+    done = cli("retry", "--actor", "job", "--actor", "unretried", "--yes")
     assert "0 jobs to retry.\n3 more passed the filters" in done.stderr
     assert "retries left" in cli("retry", retrying.message_id, code=4).stderr
     assert "removed its dead letter" in cli("retry", declined.message_id).stdout
