@@ -1,7 +1,8 @@
-"""A lock for code that runs on a job's thread, where an interrupt can land at any call."""
+"""Locks on a job's thread, where an interrupt can land at any call."""
 
 from __future__ import annotations
 
+import logging
 import threading
 from collections.abc import Callable
 
@@ -32,3 +33,15 @@ class Mutex:
     def __exit__(self) -> Callable[..., None]:
         # The lock's own method, written in C. An interrupt could land on the way into one of ours.
         return self._lock.__exit__
+
+
+def release_logging() -> None:
+    """Release the locks of `logging` that an interrupt has left with this thread. Call it between log calls.
+
+    On most versions of Python one can land just after such a lock is taken. Every other thread would then
+    wait at its next log line for ever, under a lease that goes on being renewed.
+    """
+    handlers = [reference() for reference in getattr(logging, "_handlerList", ())]
+    for lock in [getattr(logging, "_lock", None), *[getattr(handler, "lock", None) for handler in handlers]]:
+        while lock and hasattr(lock, "_is_owned") and lock._is_owned():
+            lock.release()

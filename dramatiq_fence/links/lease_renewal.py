@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from ..compat import actors
+from ..compat import actors, locks
 from ..compat.threads import in_thread
 from ..delivery.delivery import CURRENT, Delivery
 from ..delivery.phases import Phase
@@ -109,6 +109,7 @@ class LeaseRenewal:
             actors.surround_coroutines(_guard_coroutine)
             delivery.held.pace.mark()
             delivery.ending = guard.call(partial(delivery.actor, *message.args, **message.kwargs))
+            locks.release_logging()
         if delivery.held.is_cancelled:
             delivery.ending = Ending(exception=JobCancelled())
         elif delivery.snooze is not None and delivery.held.entry.state is not State.COMPLETED:
