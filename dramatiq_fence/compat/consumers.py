@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any, Protocol, TypeVar
 from weakref import WeakSet
 
-from dramatiq import Broker, Consumer, MessageProxy, Worker
+from dramatiq import Broker, Consumer, Message, MessageProxy, Worker
 from dramatiq.errors import ConnectionClosed
 
 from ..model.events import logger
@@ -137,8 +137,7 @@ class _Consumer(Consumer):
                 return None
         message = next(self.inner)
         if message is not None and message.options.get("eta") is None:
-            # Dramatiq makes up a missing id or time, and would make up others for a copy of these bytes.
-            if data and b'"message_id"' in data and b'"message_timestamp"' in data:
+            if data and _is_all_in(data, brokers.unwrap(message)):
                 vars(message)[brokers.AS_FETCHED] = data
             if self._consumers.owner.passes_on(message):
                 _reach(self.inner.ack, message)
@@ -208,6 +207,12 @@ class _Consumer(Consumer):
                 self.acks.flush()
                 self.acks.put_back_unread()
         self.inner.close()
+
+
+def _is_all_in(data: bytes, message: Message[Any]) -> bool:
+    """Dramatiq makes up a missing id or time, and would make up others for a copy of these bytes."""
+    fields = message.message_id, message.message_timestamp
+    return all(str(field).encode(errors="replace") in data for field in fields)
 
 
 def _reach(call: Callable[..., T], *arguments: object) -> T:

@@ -171,7 +171,8 @@ def test_a_job_that_skipped_itself_is_not_run_again(fleet):
 def test_a_copy_is_the_same_job_if_its_sender_left_a_field_to_dramatiq(make_fleet, missing):
     fleet = make_fleet(fence={"clock_tolerance": 0})
     for name in ("first", "prefetched"):
-        fields = fleet.message(name, [["sleep", 0.01], ["snooze", 1]], [], redis_message_id=name).asdict()
+        decoy = {"redis_message_id": name, missing: "of another message"}
+        fields = fleet.message(name, [["sleep", 0.01], ["snooze", 1]], [], **decoy).asdict()
         del fields[missing]
         fleet.broker.do_enqueue("default", name, json.dumps(fields))
     fleet.worker()
