@@ -5,15 +5,19 @@ from __future__ import annotations
 import gc
 import json
 import random
+import sys
 import threading
 import time
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from dramatiq import Message, pipeline
+
+from dramatiq_fence.model.identity import FALLBACK
 
 from .audit import Audit, Finding, Job
 from .rig import BOTH, TTL, Host, Rig, prove
@@ -262,7 +266,7 @@ class Storm:
         (rig.folder / "faults.json").write_text(json.dumps([fault._asdict() for fault in faults], indent=1))
         audit = Audit(self._jobs, runs, results, Timeline(faults, hosts, reconnect=TTL / 4))
         findings = audit.findings
-        findings += [Finding("stuck message", "", "it never left the broker")] * rig.fleet.unacked()
+        findings += self._left_on_the_broker()
         findings += [Finding("crash", "", "a worker exited") for host in rig.hosts if not host.worker.running]
 
         details = []
@@ -279,6 +283,21 @@ class Storm:
             f.kind != "frozen-writer" and not (f.kind == "kill" and f.pid in deployed) for f in faults
         )
         return Damage(len(self._jobs), planned, audit.explained, findings, tuple(details))
+
+    def _left_on_the_broker(self) -> list[Finding]:
+        """A waiter's fallback copy may be due minutes after its job has run. Then it has to go, unrun."""
+        rig, noted = self._rig, len(self._rig.notes.all())
+        due = [m.options.get("eta", 0) / 1000 for m in self._messages() if FALLBACK in m.options]
+        if (pause := max(due, default=0) - time.time()) > -TTL:
+            print(f"A fallback copy is due in {pause:.0f} s.", file=sys.stderr)
+            with suppress(TimeoutError):
+                rig.fleet.drain(pause + 3 * TTL)
+        late = [Finding("late run", "", str(note)) for note in rig.notes.all()[noted:]]
+        return late + [Finding("stuck message", "", f"{m} {m.options}") for m in self._messages()]
+
+    def _messages(self) -> list[Message[Any]]:
+        client, queues = self._rig.fleet.broker.client, ("default", "default.DQ")
+        return [Message.decode(data) for queue in queues for data in client.hvals(f"dramatiq:{queue}.msgs")]
 
     def _show(self, run: Run, hosts: dict[int, int]) -> str:
         return (
