@@ -11,7 +11,7 @@ from ..ledger.batcher import TICK, GaveUp, KeepWaiting
 from ..ledger.records import Ledger, Seen
 from ..ledger.waiting import WaitPolicy
 from ..model import labels, rules
-from ..model.record import FINISHED, Entry
+from ..model.record import Entry
 from .guard import Guard, Stop
 from .lease import Lease, Term
 from .pace import Pace
@@ -71,7 +71,7 @@ class Claim:
     @property
     def is_cancelled(self) -> bool:
         """Whether the job is known to be cancelled, and is still to be ended."""
-        return rules.is_cancelled(self.entry) and self.entry.state not in FINISHED
+        return rules.awaits_cancel(self.entry)
 
     def _current(self, seen: Seen) -> Entry | None:
         if seen.entry:
@@ -165,11 +165,11 @@ class Claim:
         if self.lost or self.guard.hit or not self.covered:
             raise self.guard.interrupt()
 
-    def refresh(self, keep_waiting: KeepWaiting) -> bool:
-        """Read the record anew. False if what was read has given way to other news."""
+    def refresh(self, keep_waiting: KeepWaiting) -> Seen:
+        """Read the record anew. What is returned may have given way to other news."""
         before = self.seen
         self.note(seen := self.ledger.read(self.key, keep_waiting), unless_since=before)
-        return self.seen is seen
+        return seen
 
     def adopt(self, keep_waiting: KeepWaiting) -> None:
         def rule(entry: Entry) -> Entry | None:

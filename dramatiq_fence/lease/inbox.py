@@ -8,10 +8,12 @@ from contextlib import suppress
 
 from ..ledger.batcher import GaveUp, KeepWaiting
 from ..ledger.records import Ledger
+from ..model import rules
 from ..model.events import logger
 from ..model.identity import inbox_key
 from ..stores.base import ABSENT
 from .claim import Claim
+from .guard import Stop
 
 #: The most seconds between two looks.
 LONGEST_INTERVAL = 2
@@ -28,15 +30,18 @@ class Inbox:
         self._heard: dict[Claim, str] = {}
 
     def look(self, keep_waiting: KeepWaiting) -> None:
-        """Read the records of the runs anew if the row has changed. The watchdog stops those that say so."""
+        """Read the records of the runs anew if the row has changed, and stop those that are cancelled."""
         running = [claim for claim in self._claims() if claim.guard.is_busy and not claim.offline]
         heard, versions = dict.fromkeys(running, ABSENT), {}
         for claim in (claim for claim in running if claim in self._heard):
-            if (lease := claim.entry.lease) not in versions:
+            if (lease := claim.term.id or claim.entry.lease) not in versions:
                 versions[lease] = self._ledger.read(inbox_key(lease), keep_waiting).version
             heard[claim] = versions[lease]
-            if heard[claim] not in (ABSENT, self._heard[claim]) and not claim.refresh(keep_waiting):
-                heard[claim] = self._heard[claim]  # A write of the run's, perhaps an older one, came between.
+            if heard[claim] not in (ABSENT, self._heard[claim]):
+                # By what was read: the run may note an older write of its own at any moment.
+                entry = claim.refresh(keep_waiting).entry
+                if entry and rules.awaits_cancel(entry):
+                    claim.guard.stop(Stop.CANCELLED, even_in_a_step=True)
         self._heard = heard
 
     def run(self, closed: threading.Event) -> None:

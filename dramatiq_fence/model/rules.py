@@ -97,6 +97,11 @@ def is_cancelled(entry: Entry) -> bool:
     return entry.error is not None and CANCELLED in entry.error
 
 
+def awaits_cancel(entry: Entry) -> bool:
+    """Whether the job is cancelled, and is still to be ended."""
+    return is_cancelled(entry) and entry.state not in FINISHED
+
+
 def ended_by_cancel(entry: Entry) -> bool:
     return entry.state is State.STOPPED and is_cancelled(entry)
 
@@ -108,6 +113,10 @@ def cancel(entry: Entry) -> Entry | None:
     )
     if entry.state in FINISHED and not may_be_retried:
         return None
+    return _with_mark(entry)
+
+
+def _with_mark(entry: Entry) -> Entry:
     return entry._replace(error={**(entry.error or CANCELLED_ERROR), CANCELLED: True})
 
 
@@ -205,7 +214,11 @@ def send_on(entry: Entry, run: str, done: Entry) -> Entry | None:
     if not done.lease or done.wakes:
         if entry.holder != run:
             return None
-        return (is_cancelled(entry) and cancel(done)) or done
+        if not is_cancelled(entry):
+            return done
+        if done.dead_letters:  # Nobody may re-drive it.
+            return _with_mark(done)._replace(dead_letters=())
+        return cancel(done) or done
     if done.state is State.WAITING:
         return hand_over(entry, run) if entry.state is State.RUNNING else None
     return finish(entry, done) if entry.state in (State.RUNNING, State.STALLED) else None

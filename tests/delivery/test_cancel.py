@@ -1,6 +1,9 @@
 """`fence.cancel`, with a worker in the test's own process."""
 
+import io
+import logging
 import threading
+import time
 
 import dramatiq
 import pytest
@@ -53,9 +56,41 @@ def test_a_cancel_is_heard_though_the_run_notes_an_older_write_as_the_record_is_
 
     monkeypatch.setattr(Claim, "note", note_after_the_run)
     with running(lease_ttl=2000) as app:
-        app.fence.cancel(app.start("job"))
+        app.fence.cancel(message := app.start("job"))
         app.until_ended(1)
-    assert (len(raced), app.interrupted) == (1, ["job"])
+        drain(app.broker)
+    assert (len(raced), app.started, app.interrupted) == (1, ["job"], ["job"])
+    assert_ended_once(app, message)
+
+
+def test_a_cancel_is_heard_though_the_runs_copy_of_its_record_names_an_earlier_lease():
+    with running(lease_ttl=2000) as app:
+        message = app.start("job")
+        [claim] = app.fence._gate.workers.chain.watchdog.claims()
+        claim.entry = claim.entry._replace(lease="0" * 16)
+        app.fence.cancel(message)
+        app.until_ended(1)
+    assert app.interrupted == ["job"]
+
+
+def test_an_interrupt_in_a_log_call_stops_no_other_threads_logging():
+    handler, waiting = logging.StreamHandler(io.StringIO()), threading.Event()
+
+    def log():
+        waiting.set()
+        handler.acquire()  # As in `handle`, where an interrupt can land before the `try`.
+        while True:
+            time.sleep(0.002)
+
+    with running(lease_ttl=1000) as app:
+        app.then["job"] = log
+        app.open()
+        message = app.send("job")
+        assert waiting.wait(10)
+        app.fence.cancel(message)
+        app.until_ended(1)
+        assert handler.lock.acquire(timeout=5)
+        handler.release()
 
 
 def test_the_idempotency_key_of_a_job_that_ends_without_a_run_is_not_stored_for_ever():

@@ -466,6 +466,12 @@ def test_a_late_copy_from_before_a_redrive_passes_for_no_retry():
         assert decide(entry, RETRY).action is Action.ACK
 
 
+def test_a_cancelled_job_that_failed_for_good_without_the_store_cannot_be_redriven():
+    entry = rules.send_on(rules.cancel(RUNNING), "first", rules.settle(FAILED, "first", dead_letter=""))
+    assert (rules.is_cancelled(entry), entry.dead_letters) == (True, ())
+    assert decide(entry, COPY).action is Action.ACK
+
+
 @table("done", retrying=RETRYING, snoozed=rules.snooze(RUNNING, "first", wakes=5000, outlive=0))
 def test_a_cancel_outlasts_a_run_that_went_on_without_the_store(done):
     entry = rules.send_on(rules.cancel(RUNNING), "first", done)
