@@ -43,12 +43,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     add("--first-seed", type=int, default=1, metavar="N", help="default: 1")
     add("--jobs", type=positive, default=storm.JOBS, metavar="N", help="per storm; default: %(default)s")
     add("--parallel", type=positive, default=1, metavar="N", help="how many are busy at a time; default: 1")
-    add(
-        "--write-docs",
-        metavar="SECTION",
-        choices=["drills", "crowd", "storms"],
-        help="drills, crowd or storms: of docs/faults.md",
-    )
+    add("--write-docs", choices=["drills", "storms"], help="the table of docs/faults.md to replace")
     return parser.parse_args(arguments)
 
 
