@@ -44,6 +44,11 @@ def examples(page):
     return blocks(page, "python")
 
 
+def without_records(log):
+    """What actors printed. `print` writes a line in pieces, and a log record can land between them."""
+    return re.sub(r"\[\d{4}-\d\d-\d\d .*\n", "", log)
+
+
 class Reader:
     """Follows a page in an empty folder."""
 
@@ -111,7 +116,7 @@ def test_the_tutorials_job_outlives_a_kill_and_a_deploy_and_pays_once(redis_url,
     (reader.folder / "tasks.py").write_text(code)
 
     def printed(log):
-        return re.findall(r"^(?:run .*kill -9|chapter .*|done: .*)", log, re.MULTILINE)
+        return re.findall(r"^(?:run .*kill -9|chapter .*|done: .*)", without_records(log), re.MULTILINE)
 
     before, after = map(printed, blocks(page, "text"))
     message_id = reader.python("tasks.py").strip()
@@ -120,7 +125,7 @@ def test_the_tutorials_job_outlives_a_kill_and_a_deploy_and_pays_once(redis_url,
     os.kill(int(re.search(r"kill -9 (\d+)", first.log)[1]), signal.SIGKILL)
     first.main.wait(30)
     second = reader.worker("tasks")
-    wait_until(lambda: "done:" in second.log)
+    wait_until(lambda: after[-1] in printed(second.log))
     assert (printed(first.log), printed(second.log)) == (before, after)
     assert "worker_died" in second.log and "job_rescued" in second.log
     assert len((reader.folder / "bill.txt").read_text().splitlines()) == 5
@@ -157,8 +162,9 @@ def test_the_django_project_places_one_order(redis_url, postgres_url, reader):
     reader.python("-m", "django", "migrate", "--run-syncdb")
     reader.python("-m", "django", "shell", "-c", send_twice)
     worker = reader.worker("django_dramatiq.setup", "shop.tasks")
-    wait_until(lambda: "job_already_completed" in worker.log and "receipt for" in worker.log)
-    assert worker.log.count("receipt for cart-7") == 1
+    wait_until(lambda: "job_already_completed" in worker.log)
+    wait_until(lambda: "receipt for cart-7" in without_records(worker.log))
+    assert worker.log.count("receipt for") == 1
 
 
 ORDER_TWICE = """
