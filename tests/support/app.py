@@ -8,7 +8,6 @@ import asyncio
 import ctypes
 import json
 import os
-import signal
 import time
 from dataclasses import asdict
 
@@ -21,6 +20,7 @@ from dramatiq.results import backends as result_backends
 from dramatiq_fence import Fence, LeaseLost, current_attempt
 from dramatiq_fence.compat import acks
 
+from .death import die
 from .notes import Notes
 
 CONFIG = "FENCE_TEST_APP"
@@ -108,7 +108,7 @@ def declare_actors(broker, notes):
         elif verb == "gil":
             ctypes.PyDLL(None).usleep(int(args[0] * 1e6))
         elif verb == "die":
-            os.kill(os.getpid(), signal.SIGKILL)
+            die()
         elif verb == "raise":
             raise {"declined": Declined, "skip": SkipMessage}.get(args[0], RuntimeError)(args[0])
         elif verb == "again":
@@ -166,7 +166,7 @@ def declare_actors(broker, notes):
         job(name, *scripts)
 
     def poison(name):
-        os.kill(os.getpid(), signal.SIGKILL)  # With no note before it, which would let other threads run.
+        die()  # With no note before it, which would let other threads run.
 
     for fn in (succeeded, failed, exhausted, mark, bare_job):
         actor(fn)

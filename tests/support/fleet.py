@@ -14,6 +14,7 @@ from dramatiq_fence import Fence
 
 from . import preloaded
 from .app import CONFIG
+from .death import READY
 from .notes import Notes, wait_until
 
 ROOT = Path(__file__).parents[2]
@@ -38,7 +39,7 @@ class WorkerProcess:
     @property
     def pids(self):
         """Of the processes that run, or ran, jobs."""
-        lines = [line for line in self.log.splitlines() if "Worker process is ready" in line]
+        lines = [line for line in self.log.splitlines() if READY in line]
         return [int(line.split("[PID ")[1].split("]")[0]) for line in lines]
 
     @property

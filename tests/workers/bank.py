@@ -2,7 +2,6 @@
 
 import json
 import os
-import signal
 import time
 from contextlib import nullcontext
 
@@ -11,6 +10,7 @@ import psycopg
 
 from dramatiq_fence import current_attempt
 from tests.support import app
+from tests.support.death import die
 from tests.support.notes import Notes
 
 ACCOUNTS = 20
@@ -36,7 +36,7 @@ def build(config):
         if plan.get(point) and current_attempt().token == 1:
             notes.add(point, name)
             if plan[point] == "die":
-                os.kill(os.getpid(), signal.SIGKILL)
+                die()
             elif plan[point] == "raise":
                 raise RuntimeError(point)
             while not notes.gate_is_open("go"):

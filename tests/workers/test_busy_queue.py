@@ -103,9 +103,10 @@ def test_the_completion_of_a_run_that_was_superseded_is_refused(fleet):
 
 
 def test_an_unfenced_job_that_kills_the_worker_does_not_take_the_last_completion_along(fleet):
-    first = fleet.send("first", actor="bare_job")
+    first = fleet.send("first", GATE, actor="bare_job")
     fleet.send("poison", actor="poison", fenced=False)
-    worker = fleet.worker(threads=1, wait=False, **BUSY)
+    worker = fleet.worker(threads=1, **BUSY)
+    fleet.notes.open_gate("go")
     wait_until(lambda: not worker.running)
     assert fleet.fence.record(first).settled
 
