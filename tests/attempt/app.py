@@ -13,14 +13,11 @@ import dramatiq
 
 from tests.backends import app as any_broker
 from tests.support import app
+from tests.support.death import die
 from tests.support.notes import Notes
 
 from . import orms
 from .runs import Run, without_a_loop
-
-
-def die():
-    os.kill(os.getpid(), signal.SIGKILL)
 
 
 def die_at_enqueue(broker, notes, moment, of):
@@ -33,7 +30,7 @@ def die_at_enqueue(broker, notes, moment, of):
         if moment == "after":
             enqueue(message, **options)
         notes.add("died")
-        die()
+        os.kill(os.getpid(), signal.SIGKILL)  # Not `die`: while it waits, other threads could send.
 
     broker.enqueue = dying
 
