@@ -47,6 +47,8 @@ def build(config):
             await run.checkpoint(value)
         elif verb == "send":
             await run.send(value, child(value))
+        elif verb == "send slow":
+            await run.send(value, long_job.message(value, [["wait"]], []))
         elif verb == "group":
             group = dramatiq.group(map(child, value), broker=broker)
             group.add_completion_callback(child("all done"))
@@ -66,8 +68,11 @@ def build(config):
                 await asyncio.sleep(0.01) if run.is_async else time.sleep(0.01)
         elif verb == "decline":
             raise app.Declined("for good")
+        elif verb == "die":
+            notes.add("died")
+            die()
         else:
-            {"die": die}[verb]()
+            raise ValueError(verb)
 
     async def follow(is_async, name, scripts):
         run = Run(is_async, notes.count("start", name) + 1)

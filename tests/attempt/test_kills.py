@@ -40,7 +40,8 @@ def children(fleet):
 
 
 def run_until_death(fleet, **settings):
-    worker = fleet.worker(wait=False, **settings)
+    """The worker has one thread, so that its death cuts no child short, which would rightly run again."""
+    worker = fleet.worker(threads=1, wait=False, **settings)
     fleet.notes.wait("died")
     worker.kill()  # Dramatiq's main process would wait 30 s for a child that died while it booted.
 
@@ -77,11 +78,24 @@ def test_progress_and_sends_survive_a_kill_and_a_hand_over(make_fleet, store_url
     send = ["send", "receipt"]
     scripts = [["checkpoint", 1], send, DIE], [send, ["checkpoint", 2], WAIT], [send]
     fleet.send("a", *scripts, actor=actor, drain_timeout=0)
-    fleet.keep_alive_until(lambda: fleet.notes.count("waiting"), count=1)
-    assert fleet.workers[-1].stop() == 0
+    run_until_death(fleet)
+    second = fleet.worker()
+    fleet.notes.wait("waiting")
+    assert second.stop() == 0
     finish(fleet)
     assert (seen(fleet, "progress"), seen(fleet, "stalls")) == ([None, 1, 2], [0, 1, 1])
     assert (children(fleet), len(fleet.events("job_handed_over"))) == ({"receipt": 1}, 1)
+
+
+def test_a_child_that_dies_with_its_parent_is_restarted_as_the_same_job(fleet):
+    send = ["send slow", "child"]
+    fleet.send("a", [send, WAIT], [send], actor="long_job")
+    worker = fleet.worker()
+    fleet.notes.wait("start", "child")
+    worker.kill()
+    finish(fleet)
+    assert (seen(fleet, "stalls", "a"), seen(fleet, "stalls", "child")) == ([0, 1], [0, 1])
+    assert fleet.notes.count("on_success", "child") == 1
 
 
 @pytest.mark.parametrize(
