@@ -133,8 +133,8 @@ def test_an_unsettled_job_is_forgotten_only_by_force_and_then_waits_for_the_brok
     session = fleet.store()
     assert session.holders() == {}
     session.close()
+    assert fleet.redeliver() == 1  # Before the next worker, which would put the message back itself.
     fleet.worker()
-    assert fleet.redeliver() == 1
     fleet.notes.wait("on_success")
     assert [(note["token"], note["stalls"]) for note in fleet.notes.of("start")] == [(1, 0), (1, 0)]
 

@@ -46,8 +46,8 @@ def test_a_deferred_copy_runs_on_a_worker_without_the_fence(fleet):
     holder = fleet.worker(threads=1)
     fleet.send("a", GATE, [])
     fleet.notes.wait("start")
-    holder.freeze()
     other = fleet.worker()
+    holder.freeze()
     assert fleet.redeliver() == 1
     fleet.wait_event("job_deferred")
     assert other.stop() == 0
