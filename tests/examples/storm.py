@@ -15,6 +15,7 @@ from dramatiq import Message
 from dramatiq.brokers.redis import RedisBroker
 
 from tests.support import preloaded
+from tests.support.death import READY
 from tests.support.fleet import QUICK, ROOT
 from tests.support.notes import wait_until
 
@@ -143,7 +144,7 @@ class Storm:
             meanwhile()
             return all(each.main.poll() is not None for each in self.live)
 
-        wait_until(lambda: all("is ready" in each.log_path.read_text() for each in self.live))
+        wait_until(lambda: all(READY in each.log_path.read_text() for each in self.live))
         for command in self.live:
             os.kill(command.pid, signal.SIGTERM)
         wait_until(stopped, what="the workers to stop")
